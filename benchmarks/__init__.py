@@ -1,0 +1,1 @@
+"""Speed against peers, and the searches that chose the defaults."""

@@ -1,0 +1,40 @@
+"""Interleaved timing: every contender runs in every round, so that all meet the same machine."""
+
+import statistics
+import time
+
+import torch
+
+
+def median_seconds(contenders, *, rounds=7, burst=0.15):
+    """The median time of a call of each contender. A round gives each about ``burst`` seconds."""
+    repeats = {}
+    for name, call in contenders.items():
+        call()
+        repeats[name] = max(1, round(burst / _seconds(call, 1)))
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            times[name].append(_seconds(call, repeats[name]))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def _seconds(call, repeats):
+    _wait_for_device()
+    started = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    _wait_for_device()
+    return (time.perf_counter() - started) / repeats
+
+
+def _wait_for_device():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def print_rows(work, times, ours="quotorch"):
+    for name, seconds in times.items():
+        ratio = "" if name == ours else f"{seconds / times[ours]:.2f}×"
+        print(f"| {work} | {name} | {seconds * 1e3:,.2f} | {ratio} |", flush=True)
+        work = ""

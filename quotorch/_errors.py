@@ -1,0 +1,2 @@
+class UserError(ValueError):
+    """A fault in the user's files or settings. The command line shows it as one line."""

@@ -1,0 +1,44 @@
+"""The precision that geometry, losses and scores run in, whatever the model around them uses."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """float32 for anything narrower: factorizations have no 16-bit kernels, and need the digits."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widest(x: Tensor) -> Tensor:
+    """``x`` in float64, where its device has that type."""
+    return x.float() if x.device.type == "mps" else x.double()
+
+
+def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def in_working_precision(method: Method) -> Method:
+    """Run a method of a point ``x`` outside autocast in at least float32, and answer in x's dtype."""
+
+    @functools.wraps(method)
+    def wrapper(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        dtype = working_dtype(x.dtype)
+
+        def widen(value: Any) -> Any:
+            return value.to(dtype) if isinstance(value, Tensor) else value
+
+        with no_autocast(x.device):
+            result = method(self, widen(x), *map(widen, args), **{k: widen(v) for k, v in kwargs.items()})
+        return result.to(x.dtype) if x.is_floating_point() else result
+
+    return cast(Method, wrapper)

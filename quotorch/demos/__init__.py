@@ -1,0 +1,1 @@
+"""Demos that compare a plain layer with both geometries."""

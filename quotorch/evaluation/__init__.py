@@ -1,0 +1,6 @@
+"""Exact scores of an embedding under the Euclidean distance. All are fractions."""
+
+from quotorch.evaluation._clustering import ClusteringScores, clustering
+from quotorch.evaluation._retrieval import RetrievalScores, knn_error, retrieval
+
+__all__ = ["ClusteringScores", "RetrievalScores", "clustering", "knn_error", "retrieval"]

@@ -1,0 +1,27 @@
+"""Embeddings and labels, checked once before any score."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quotorch._precision import working_dtype
+
+Embeddings = Tensor | np.ndarray
+
+
+def checked_embeddings(embeddings: Embeddings, codes: Tensor, name: str) -> Tensor:
+    if not isinstance(embeddings, Tensor):
+        embeddings = torch.from_numpy(np.require(embeddings, requirements=["C", "W"]))
+    if embeddings.dim() != 2 or embeddings.numel() == 0:
+        raise ValueError(f"`{name}` has shape {tuple(embeddings.shape)}: give a non-empty (n, width) array")
+    if len(embeddings) != len(codes):
+        raise ValueError(f"`{name}` has {len(embeddings)} rows for {len(codes)} labels: give one label a row")
+    x = embeddings.detach()
+    x = x.to(working_dtype(x.dtype)) if x.is_floating_point() else x.double()
+    broken = (~(x.amax(1).isfinite() & x.amin(1).isfinite())).nonzero()
+    if len(broken):
+        raise ValueError(
+            f"`{name}` has NaN or infinity in {len(broken)} of its rows, first in row {int(broken[0])}: "
+            "non-finite embeddings cannot be ranked, and usually mean that training diverged"
+        )
+    return x

@@ -1,0 +1,117 @@
+"""Which of each query's nearest references share its class: exact, in chunks, mostly in float32.
+
+A float32 product ranks the references. A query whose ranking rounding could have changed is
+ranked again in float64. There, ties count against the query: of references at one distance, those
+of other classes come first. So the order of the rows never matters.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from quotorch._precision import no_autocast, widest
+
+_CHUNK_ENTRIES = 2**23  # distances held at once
+_BLOCKS = 16
+
+
+def ranked_hits(
+    queries: Tensor, labels: Tensor, gallery: Tensor | None, gallery_labels: Tensor, depth: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Query indices, each once, with a (queries, depth) table of hits from nearest to furthest.
+
+    Without a gallery, the queries search each other.
+    """
+    with no_autocast(queries.device):
+        unsure = torch.arange(len(queries), device=queries.device)
+        if _float32_products_are_exact(queries.device):
+            search = _Search(queries, labels, gallery, gallery_labels, torch.float32)
+            doubts = []
+            for rows in search.chunks(unsure, depth):
+                hits, sure = search.rank_if_clear(rows, depth)
+                doubts.append(rows[~sure])
+                yield rows[sure], hits[sure]
+            unsure = torch.cat(doubts)
+            del search
+        if len(unsure):
+            search = _Search(queries, labels, gallery, gallery_labels, widest(queries[:1]).dtype)
+            for rows in search.chunks(unsure, depth):
+                yield rows, search.rank_with_ties(rows, depth)
+
+
+def _float32_products_are_exact(device: torch.device) -> bool:
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+
+
+class _Search:
+    def __init__(
+        self, queries: Tensor, labels: Tensor, gallery: Tensor | None, gallery_labels: Tensor, dtype: torch.dtype
+    ) -> None:
+        self.queries, self.labels, self.gallery_labels = queries, labels, gallery_labels
+        self.leave_one_out = gallery is None
+        self.dtype = dtype
+        references = queries if gallery is None else gallery
+        # Centring keeps ‖g‖² − 2qᵀg from cancelling; a median, so that no outlier spoils it.
+        self.center = references[:: math.ceil(len(references) / 256)].median(0).values
+        # Scaling by a power of two is exact, and keeps squares from overflowing or vanishing.
+        largest = max(max(float(x.max()), -float(x.min())) for x in (queries, references))
+        self.scale = 2.0 ** -min(max(math.frexp(largest)[1], -120), 120)
+        self.references = self._standardized(references)
+        self.norms = torch.linalg.vector_norm(self.references, dim=1).square_()
+        # Rounding moves a squared distance by less than this, times (‖q‖ + ‖g‖)².
+        self.rounding = torch.finfo(dtype).eps * (4 + math.sqrt(queries.shape[1]))
+
+    def chunks(self, rows: Tensor, depth: int) -> tuple[Tensor, ...]:
+        return rows.split(max(1, _CHUNK_ENTRIES // (len(self.references) + 4 * depth)))
+
+    def rank_if_clear(self, rows: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+        """The hits, and for which queries no rounding error can have changed them."""
+        distances, norms = self._shifted_distances(rows)
+        values, nearest = _smallest(distances, min(depth + 1, distances.shape[1]))
+        hits = self.gallery_labels[nearest] == self.labels[rows, None]
+        # Any reference that could be among the nearest has ‖g‖ ≤ ‖q‖ + the last one's distance.
+        reach = 2 * norms.sqrt() + (values[:, depth - 1, None] + norms).clamp_min(0).sqrt()
+        close = values.diff(dim=1) <= 2 * self.rounding * reach.square() + torch.finfo(self.dtype).tiny
+        matters = hits[:, 1:] != hits[:, :-1]
+        matters[:, depth - 1 :] = True  # what lies past the cut is unknown
+        return hits[:, :depth], ~(close & matters).any(1)
+
+    def rank_with_ties(self, rows: Tensor, depth: int) -> Tensor:
+        distances, norms = self._shifted_distances(rows)
+        same = self.labels[rows, None] == self.gallery_labels
+        # Classmates fall back by the rounding error, and so lose every tie.
+        distances.addcmul_(same, norms + self.norms + 1e-300, value=4 * self.rounding)
+        return same.gather(1, _smallest(distances, depth)[1])
+
+    def _shifted_distances(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """‖q − g‖² − ‖q‖², which ranks as the distance does, and ‖q‖²."""
+        queries = self._standardized(self.queries[rows])
+        distances = torch.addmm(self.norms, queries, self.references.T, alpha=-2)
+        if self.leave_one_out:
+            distances.scatter_(1, rows[:, None], torch.inf)
+        return distances, queries.square().sum(1, keepdim=True)
+
+    def _standardized(self, x: Tensor) -> Tensor:
+        wide = x.to(torch.promote_types(x.dtype, self.dtype), copy=True).mul_(self.scale)
+        return wide.sub_(self.center.to(wide.dtype) * self.scale).to(self.dtype)
+
+
+def _smallest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each row's ``count`` smallest values in order, and their columns.
+
+    topk is slow on long rows, and a minimum is fast. Fold a row into short columns: its smallest
+    values lie in the ``count`` columns with the smallest minima, or in the remainder.
+    """
+    width = values.shape[1] // _BLOCKS
+    if width < 8 * count:
+        return values.topk(count, largest=False)
+    minima = values[:, : width * _BLOCKS].unflatten(1, (_BLOCKS, width)).amin(1)
+    best = minima.topk(count, largest=False, sorted=False).indices
+    folded = best[:, :, None] + width * torch.arange(_BLOCKS, device=values.device)
+    remainder = torch.arange(width * _BLOCKS, values.shape[1], device=values.device)
+    candidates = torch.cat([folded.flatten(1), remainder.expand(len(values), -1)], 1)
+    smallest, places = values.gather(1, candidates).topk(count, largest=False)
+    return smallest, candidates.gather(1, places)

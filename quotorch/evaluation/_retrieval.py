@@ -1,0 +1,110 @@
+"""Recall@K, MAP@R and R-precision (Musgrave et al., 2020), and the nearest-neighbour error."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quotorch._checks import check_count
+from quotorch._labels import Labels, encode_labels
+from quotorch.evaluation._inputs import Embeddings, checked_embeddings
+from quotorch.evaluation._ranking import ranked_hits
+
+
+@dataclass(frozen=True)
+class RetrievalScores:
+    """Means over the queries that have a reference of their class. R is how many they have."""
+
+    recall: dict[int, float]  #: by K, the share of queries with a classmate among their K nearest
+    map_at_r: float  #: (1/R) Σ_{i≤R} hitᵢ · precision@i
+    r_precision: float  #: the share of classmates among the R nearest
+    queries: int  #: how many queries were scored
+
+
+def retrieval(
+    embeddings: Embeddings,
+    labels: Labels,
+    *,
+    ks: Iterable[int] = (1, 2, 4, 8),
+    gallery: Embeddings | None = None,
+    gallery_labels: Labels | None = None,
+) -> RetrievalScores:
+    """Score each embedding as a query against the gallery or, without one, against the others.
+
+    Ties count against the query. Queries with no reference of their class are left out.
+    """
+    ks = list(ks) if isinstance(ks, Iterable) else [ks]
+    for k in ks:
+        check_count("each of ks", k)
+    task = _Task(embeddings, labels, gallery, gallery_labels)
+    classmates = task.classmates()
+    scored = int((classmates > 0).sum())
+    if scored == 0:
+        raise ValueError("no query has a reference of its own class, so there is nothing to retrieve")
+    depth = min(max([*ks, int(classmates.max())]), task.references)
+    ranks = torch.arange(1, depth + 1, dtype=torch.float64)
+    per_query = torch.zeros(len(classmates), 3, dtype=torch.float64)
+    for rows, hits in task.hits(depth):
+        r = classmates[rows].clamp_min(1)
+        counted = hits & (ranks <= r[:, None])
+        first_hit = torch.where(hits, ranks, torch.inf).amin(1)
+        precisions = (counted.cumsum(1) * counted / ranks).sum(1)
+        per_query[rows] = torch.stack([first_hit, precisions / r, counted.sum(1).double() / r], 1)
+    # Summed in sorted order, so that even the last digit ignores the order of the rows.
+    first_hit, average_precision, r_precision = per_query.T.contiguous().sort(1).values
+    return RetrievalScores(
+        recall={int(k): int((first_hit <= k).sum()) / scored for k in ks},
+        map_at_r=float(average_precision.sum()) / scored,
+        r_precision=float(r_precision.sum()) / scored,
+        queries=scored,
+    )
+
+
+def knn_error(
+    embeddings: Embeddings,
+    labels: Labels,
+    *,
+    gallery: Embeddings | None = None,
+    gallery_labels: Labels | None = None,
+) -> float:
+    """The share of embeddings whose nearest neighbour has another class. A tie counts as an error.
+
+    Neighbours come from the gallery or, without one, from the other embeddings. Every query
+    counts, so one whose class has no reference is an error.
+    """
+    task = _Task(embeddings, labels, gallery, gallery_labels)
+    return sum(int((~hits).sum()) for _, hits in task.hits(1)) / len(task.queries)
+
+
+class _Task:
+    """Checked queries and references."""
+
+    def __init__(
+        self, embeddings: Embeddings, labels: Labels, gallery: Embeddings | None, gallery_labels: Labels | None
+    ) -> None:
+        if (gallery is None) != (gallery_labels is None):
+            raise ValueError("give both gallery and gallery_labels, or neither")
+        self.classes, codes = encode_labels(labels, *([] if gallery_labels is None else [gallery_labels]))
+        self.labels, self.gallery_labels = codes[0], codes[-1]
+        self.queries = checked_embeddings(embeddings, self.labels, "embeddings")
+        self.gallery = None
+        if gallery is not None:
+            self.gallery = checked_embeddings(gallery, self.gallery_labels, "gallery").to(self.queries.device)
+            if self.gallery.shape[1] != self.queries.shape[1]:
+                raise ValueError(
+                    f"the embeddings are {self.queries.shape[1]} wide and the gallery "
+                    f"{self.gallery.shape[1]}: embed both with the same model"
+                )
+        self.references = len(self.gallery_labels) - (gallery is None)
+        if self.references == 0:
+            raise ValueError("a single embedding has no neighbour: give more, or a gallery")
+
+    def classmates(self) -> Tensor:
+        sizes = self.gallery_labels.bincount(minlength=len(self.classes))
+        return sizes[self.labels] - int(self.gallery is None)
+
+    def hits(self, depth: int) -> Iterator[tuple[Tensor, Tensor]]:
+        labels, gallery_labels = (x.to(self.queries.device) for x in (self.labels, self.gallery_labels))
+        for rows, hits in ranked_hits(self.queries, labels, self.gallery, gallery_labels, depth):
+            yield rows.cpu(), hits.cpu()

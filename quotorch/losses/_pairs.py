@@ -1,0 +1,58 @@
+"""A batch's distances and pairs, in at least float32 whatever the embeddings' dtype."""
+
+import torch
+from torch import Tensor
+
+from quotorch._precision import working_dtype
+
+
+def checked_batch(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The embeddings in working precision, and the labels beside them on their device."""
+    if embeddings.dim() != 2 or len(embeddings) == 0 or not embeddings.is_floating_point():
+        raise ValueError(
+            f"embeddings are {embeddings.dtype} of shape {tuple(embeddings.shape)}: "
+            "give a floating-point (batch, width) tensor with at least one row"
+        )
+    try:
+        labels = torch.as_tensor(labels, device=embeddings.device)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"a loss takes integer labels: number the classes first ({error})") from error
+    if labels.shape != embeddings.shape[:1]:
+        raise ValueError(
+            f"labels have shape {tuple(labels.shape)} for {len(embeddings)} embeddings: "
+            f"give one label an embedding, as ({len(embeddings)},)"
+        )
+    if labels.is_floating_point():
+        raise ValueError(f"labels have dtype {labels.dtype}: give integers, with `labels.long()`")
+    return embeddings.to(working_dtype(embeddings.dtype)), labels.long()
+
+
+def centered(embeddings: Tensor) -> Tensor:
+    """Distances don't change, and ‖a‖² + ‖b‖² − 2aᵀb cancels fewer digits. A NaN reaches every row."""
+    return embeddings - embeddings.detach().mean(0)
+
+
+def squared_distances(x: Tensor) -> Tensor:
+    gram = x @ x.T
+    norms = gram.diagonal()
+    return (norms[:, None] + norms).sub_(gram, alpha=2)
+
+
+def weighted_distance_sum(x: Tensor, weights: Tensor) -> Tensor:
+    """Σ wᵢⱼ‖xᵢ − xⱼ‖², with no batch×batch tensor in the backward pass but the weights."""
+    degree = weights.sum(0) + weights.sum(1)
+    return (x * torch.addmm(degree[:, None] * x, weights, x, alpha=-2)).sum()
+
+
+def positives_of(labels: Tensor, most: int | None) -> tuple[Tensor, Tensor]:
+    """Each anchor's classmates as a padded (batch, k) table of indices, and which entries are real.
+
+    A row lists those that follow the anchor in the batch, wrapping round, and at most ``most``.
+    """
+    ordered, order = labels.sort(stable=True)
+    start = torch.searchsorted(ordered, labels.contiguous())
+    size = torch.searchsorted(ordered, labels.contiguous(), right=True) - start
+    width = max(int(size.max()) - 1, 1)
+    offsets = torch.arange(1, min(width, most or width) + 1, device=labels.device)
+    place = (order.argsort() - start)[:, None] + offsets
+    return order[start[:, None] + place % size[:, None]], offsets < size[:, None]

@@ -1,0 +1,107 @@
+"""The triplet loss [‖a − p‖² − ‖a − n‖² + margin]₊, without ever listing triplets.
+
+Once mining has fixed the active triplets, their sum is a weighted sum of squared distances, plus
+the margin times their number. Mining only has to count how often each pair takes part.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quotorch._checks import check_choice, check_count, check_positive
+from quotorch._precision import no_autocast
+from quotorch.losses._pairs import (
+    centered,
+    checked_batch,
+    positives_of,
+    squared_distances,
+    weighted_distance_sum,
+)
+
+
+class _Counts(NamedTuple):
+    positive: Tensor  # (batch, k): the active triplets of each positive in the table
+    negative: Tensor  # (batch, batch): the active triplets of each negative
+    triplets: Tensor  # how many triplets the mean is over
+
+
+class TripletLoss(torch.nn.Module):
+    """The mean triplet loss on squared distances, in O(batch²) memory.
+
+    Args:
+        margin: how much further than the positive a negative must be.
+        mining: the triplets that the mean is over.
+            ``"semihard"``: for each anchor and positive, the closest negative that is no closer
+            than the positive, or the furthest if all are closer.
+            ``"semihard-all"``: all with d(a, p) < d(a, n) < d(a, p) + margin.
+            ``"hard"``: for each anchor, the furthest positive and the closest negative.
+            ``"all"``: every triplet, satisfied ones included.
+        max_positives: use only this many positives an anchor: the classmates that follow it in
+            the batch, wrapping round. In a shuffled batch that is a random choice.
+
+    A batch with no triplet gives a zero that backpropagates.
+    """
+
+    def __init__(self, *, margin: float = 0.2, mining: str = "semihard", max_positives: int | None = None):
+        super().__init__()
+        check_positive("margin", margin, or_zero=True)
+        check_choice("mining", mining, ("semihard", "semihard-all", "hard", "all"))
+        if max_positives is not None:
+            check_count("max_positives", max_positives)
+        self.margin = margin
+        self.mining = mining
+        self.max_positives = max_positives
+
+    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        embeddings, labels = checked_batch(embeddings, labels)
+        with no_autocast(embeddings.device):
+            x = centered(embeddings)
+            distances = squared_distances(x.detach())
+            columns, real = positives_of(labels, self.max_positives)
+            # Padding sorts last, and what is no negative is infinitely far.
+            positive, order = distances.gather(1, columns).masked_fill_(~real, torch.inf).sort(1)
+            negative = distances.masked_fill_(labels[:, None] == labels, torch.inf)
+            counts = self._mine(positive, negative)
+            weights = counts.negative.neg_().scatter_add_(1, columns.gather(1, order), counts.positive)
+            total = weighted_distance_sum(x, weights) + self.margin * counts.positive.sum()
+            return total / counts.triplets.clamp_min(1)
+
+    def _mine(self, positive: Tensor, negative: Tensor) -> _Counts:
+        if self.mining in ("all", "semihard-all"):
+            return _count_every_negative(positive, negative, self.margin, semihard=self.mining != "all")
+        if self.mining == "hard":
+            last = positive.isfinite().sum(1, keepdim=True) - 1
+            furthest = torch.arange(positive.shape[1], device=positive.device) == last
+            positive = positive.masked_fill(~furthest, torch.inf)
+            chosen = negative.argmin(1, keepdim=True).expand_as(positive)
+        else:
+            ordered, order = negative.sort(1)
+            last = (negative.isfinite().sum(1, keepdim=True) - 1).clamp_min(0)
+            chosen = order.gather(1, torch.searchsorted(ordered, positive).minimum(last))
+        return _count_chosen_negatives(positive, negative, chosen, self.margin)
+
+    def extra_repr(self) -> str:
+        return f"margin={self.margin}, mining={self.mining!r}, max_positives={self.max_positives}"
+
+
+def _count_chosen_negatives(positive: Tensor, negative: Tensor, chosen: Tensor, margin: float) -> _Counts:
+    distance = negative.gather(1, chosen)
+    real = positive.isfinite() & distance.isfinite()
+    active = (real & (distance < positive + margin)).to(positive.dtype)
+    return _Counts(active, torch.zeros_like(negative).scatter_add_(1, chosen, active), real.sum())
+
+
+def _count_every_negative(positive: Tensor, negative: Tensor, margin: float, *, semihard: bool) -> _Counts:
+    """Among an anchor's sorted positives, those active with a given negative are a run [first, stop)."""
+    sizes = positive.isfinite().sum(1, keepdim=True)
+    first = torch.searchsorted(positive + margin, negative, right=True)
+    stop = torch.searchsorted(positive, negative) if semihard else sizes.expand_as(first)
+    first = torch.minimum(first, stop, out=first)
+    # +1 where a run starts and −1 where it stops: the running sum is each positive's count.
+    one = positive.new_ones(()).expand_as(negative)
+    edges = positive.new_zeros(len(positive), positive.shape[1] + 1)
+    edges = edges.scatter_add(1, first, one) - edges.scatter_add(1, stop, one)
+    per_positive = edges.cumsum(1)[:, :-1]
+    triplets = per_positive.sum() if semihard else (sizes[:, 0] * negative.isfinite().sum(1)).sum()
+    return _Counts(per_positive, torch.sub(stop, first, out=first).to(positive.dtype), triplets)

@@ -1,0 +1,75 @@
+"""The eigenbasis of G = LᵀL, in which the quotient's metric and Sylvester equation are diagonal."""
+
+import torch
+from torch import Tensor
+
+from quotorch._precision import widest
+from quotorch.manifolds._linalg import identity_like
+
+# Past this condition number of G, float32 leaves its small eigenvalues fewer than four digits.
+_FLOAT32_CONDITION = 1e3
+
+
+class Gram:
+    """G = scale · V diag(w) Vᵀ, with the largest w equal to 1 so that powers of w cannot overflow.
+
+    Near rank loss w is damped: it is held at or above the dtype's ε. That keeps every result
+    finite, and changes nothing while L's condition number is below 1/√ε.
+
+    The eigenbasis is a constant to autograd, because eigh has no derivative at repeated
+    eigenvalues, such as those of any orthonormal L. With ``differentiable``, derivatives flow
+    through VᵀGV instead.
+    """
+
+    def __init__(self, x: Tensor, *, differentiable: bool) -> None:
+        point = x.detach()
+        values, vectors = _eigh_of_gram(point)
+        if x.dtype != torch.float64 and not (values[..., 0] * _FLOAT32_CONDITION > values[..., -1]).all():
+            values, vectors = _eigh_of_gram(widest(point))
+        limits = torch.finfo(x.dtype)
+        scale = values[..., -1:].clamp_min(limits.tiny**0.5)
+        self.values = (values / scale).clamp_min(limits.eps).to(x.dtype).unsqueeze(-2)
+        self.scale = scale.to(x.dtype).unsqueeze(-2)
+        self.vectors = vectors.to(x.dtype)
+        self.diagonalized: Tensor | None = None
+        if differentiable:
+            turned = self.vectors.mT @ (x.mT @ x) @ self.vectors / self.scale
+            self.diagonalized = identity_like(x) * self.values + (turned - turned.detach())
+
+    def power(self, exponent: int) -> Tensor:
+        """G or its inverse."""
+        if self.diagonalized is None:
+            left = self.vectors * self.values**exponent
+        else:
+            left = self.vectors @ _power(self.diagonalized, exponent)
+        return left @ self.vectors.mT * self.scale**exponent
+
+    def rotation(self, overlap: Tensor, exponent: int) -> Tensor:
+        """The skew Λ that makes ξ + LΛ horizontal, given B = Lᵀξ.
+
+        It solves GᵃΛG + GΛGᵃ = GᵃBᵀ − BGᵃ entry by entry in the eigenbasis, so G² is never formed.
+        """
+        a = self.vectors.mT @ overlap @ self.vectors / self.scale
+        weights = self.values**exponent
+        half = weights.mT * self.values
+        divisor = half + half.mT
+        weighted = a * weights
+        turn = (weighted.mT - weighted) / divisor
+        if self.diagonalized is not None:
+            # The residual is zero, so each pass leaves the value, and makes one more derivative exact.
+            weight = _power(self.diagonalized, exponent)
+            for _ in range(2):
+                defect = (a + self.diagonalized @ turn) @ weight
+                turn = turn + (defect.mT - defect) / divisor
+        return self.vectors @ turn @ self.vectors.mT
+
+
+def _power(matrix: Tensor, exponent: int) -> Tensor:
+    if exponent == 0:
+        return identity_like(matrix)
+    return matrix if exponent == 1 else torch.linalg.inv_ex(matrix).inverse
+
+
+def _eigh_of_gram(x: Tensor) -> tuple[Tensor, Tensor]:
+    # eigh raises on NaN. A diverged point should give NaN through x, as any torch operation does.
+    return torch.linalg.eigh((x.mT @ x).nan_to_num_(0.0, 0.0, 0.0))

@@ -1,0 +1,79 @@
+"""Matrix factorizations that the manifolds share. All are batched over leading dimensions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+# Cholesky QR is kept while it amplifies rounding errors by no more than this.
+_MOST_AMPLIFICATION = 8.0
+
+
+def sym(a: Tensor) -> Tensor:
+    return (a + a.mT) / 2
+
+
+def identity_like(a: Tensor) -> Tensor:
+    return torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
+
+
+def add_product_(target: Tensor, left: Tensor, right: Tensor, *, alpha: float = 1.0) -> Tensor:
+    """target += alpha · left @ right, with no temporary where BLAS can accumulate."""
+    if target.dim() == 2:
+        return target.addmm_(left, right, alpha=alpha)
+    return target.add_(left @ right, alpha=alpha)
+
+
+def inverse_r_factor(y: Tensor) -> Tensor | None:
+    """R⁻¹ of y = QR, from the Cholesky factor of yᵀy; None where y R⁻¹ would not be orthonormal enough."""
+    gram = y.mT @ y
+    r, failed = torch.linalg.cholesky_ex(gram, upper=True)
+    inverse = torch.linalg.solve_triangular(r, identity_like(r), upper=True, left=False)
+    # Rounding moves yᵀy's entry (i, j) by about ε‖yᵢ‖‖yⱼ‖, and so QᵀQ's (j, j) by ε Σᵢ ‖yᵢ‖² (R⁻¹)ᵢⱼ².
+    amplification = gram.diagonal(dim1=-2, dim2=-1).unsqueeze(-2) @ (inverse * inverse)
+    safe = amplification.max().item() <= _MOST_AMPLIFICATION and not failed.any()
+    return inverse if safe else None
+
+
+def householder_q(y: Tensor) -> Tensor:
+    """The Q of y = QR with R's diagonal positive, accurate for any y."""
+    q, r = torch.linalg.qr(y)
+    return torch.where(r.diagonal(dim1=-2, dim2=-1).unsqueeze(-2) < 0, -q, q)
+
+
+def q_factor(y: Tensor) -> Tensor:
+    """The Q of y = QR with R's diagonal positive, from matrix products where that is accurate."""
+    inverse = inverse_r_factor(y)
+    return householder_q(y) if inverse is None else y @ inverse
+
+
+def polar_factor(y: Tensor) -> Tensor:
+    """The matrix with orthonormal columns nearest to y: UVᵀ of y = USVᵀ."""
+    return _PolarFactor.apply(y)
+
+
+class _PolarFactor(torch.autograd.Function):
+    """The SVD's own backward divides by sᵢ² − sⱼ², which is zero at every orthonormal matrix.
+
+    The polar factor is smooth there: its derivative only divides by sᵢ + sⱼ.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor) -> Tensor:
+        finite = y.isfinite().all(dim=(-2, -1), keepdim=True)
+        u, s, vh = torch.linalg.svd(torch.where(finite, y, 0), full_matrices=False)
+        ctx.save_for_backward(u, s, vh)
+        return torch.where(finite, u @ vh, torch.nan)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        u, s, vh = ctx.saved_tensors
+        s = s.unsqueeze(-2).clamp_min(torch.finfo(s.dtype).tiny)
+        turned = grad @ vh.mT
+        inside = u.mT @ turned
+        result = u @ ((inside - inside.mT) / (s + s.mT))
+        if u.shape[-2] > u.shape[-1]:
+            result = result + (turned - u @ inside) / s
+        return result @ vh

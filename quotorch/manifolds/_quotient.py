@@ -1,0 +1,156 @@
+"""The quotient R*^{n×p}/O(p): full-rank L, with L and LR the same point for every orthogonal R.
+
+With G = LᵀL the metrics are g(ξ, ζ) = tr(Gᵃ ξᵀζ). Vertical vectors LΛ (Λ skew) only rotate L;
+ζ is horizontal when Gᵃ ζᵀL is symmetric, and horizontal vectors stand for the tangent space.
+Sources: Roy et al. (2019) for a = −1; Massart and Absil (2020) for a = 0.
+The manifold is open: the geometry ends where L loses rank, and `Gram` damps it near there.
+"""
+
+import torch
+from torch import Tensor
+
+from quotorch._checks import check_choice
+from quotorch._precision import in_working_precision, widest
+from quotorch.manifolds._gram import Gram
+from quotorch.manifolds._linalg import add_product_, polar_factor
+from quotorch.manifolds._matrix import TallMatrices, Verdict, rounding_allowance
+
+_EXPONENTS = {"preconditioned": 1, "scale-invariant": -1, "euclidean": 0}
+
+
+class Quotient(TallMatrices):
+    """Full-rank matrices L of shape (..., n, p) that matter only through LLᵀ.
+
+    Args:
+        metric: ``"preconditioned"`` (gradient ∇G⁻¹), ``"scale-invariant"`` (∇G) or
+            ``"euclidean"`` (∇). Only the last has an exact `dist`, `logmap` and `expmap`.
+    """
+
+    name = "Quotient"
+
+    def __init__(self, *, metric: str = "preconditioned") -> None:
+        super().__init__()
+        check_choice("metric", metric, _EXPONENTS)
+        self.metric = metric
+
+    @property
+    def _exponent(self) -> int:
+        return _EXPONENTS[self.metric]
+
+    @in_working_precision
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        weighted = self._times_gram_power(x, u, self._exponent)
+        return (weighted * (u if v is None else v)).sum((-2, -1), keepdim=keepdim)
+
+    @in_working_precision
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """The horizontal part of ``u``: the part that changes LLᵀ."""
+        return u - self.proj_vertical(x, u)
+
+    @in_working_precision
+    def proj_vertical(self, x: Tensor, u: Tensor) -> Tensor:
+        """The vertical part of ``u``: the part that only rotates L."""
+        self._assert_check_shape(x.shape, "x")
+        return -x @ Gram(x, differentiable=True).rotation(x.mT @ u, self._exponent)
+
+    @in_working_precision
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.proju(x, self._times_gram_power(x, u, -self._exponent))
+
+    def projx(self, x: Tensor) -> Tensor:
+        """``x`` itself. A rank-deficient matrix has no nearest point, and is refused."""
+        self._require_full_rank(x)
+        return x
+
+    @in_working_precision
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return x + self.proju(x, u)
+
+    @in_working_precision
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Turn ``v`` into y's frame and project it there, so that any representatives may be given."""
+        return self.proju(y, v @ self._alignment(x, y).mT)
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        y = self.retr(x, u)
+        return y, self.proju(y, v)  # a horizontal step leaves the two frames aligned
+
+    def transp_follow_retr(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        return self.retr_transp(x, u, v)[1]
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        self._require_euclidean("expmap")
+        return self.retr(x, u)
+
+    @in_working_precision
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        self._require_euclidean("logmap")
+        return y @ self._alignment(x, y) - x
+
+    @in_working_precision
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        """The Bures–Wasserstein distance between xxᵀ and yyᵀ."""
+        self._require_euclidean("dist")
+        return torch.linalg.vector_norm(self.logmap(x, y), dim=(-2, -1), keepdim=keepdim)
+
+    def stepper(self, x: Tensor) -> "_QuotientStepper":
+        """The in-place geometry of one optimizer step from ``x``."""
+        return _QuotientStepper(x, self._exponent)
+
+    def _times_gram_power(self, x: Tensor, u: Tensor, exponent: int) -> Tensor:
+        self._assert_check_shape(x.shape, "x")
+        if exponent == 0:
+            return u.expand(torch.broadcast_shapes(x.shape, u.shape))
+        return u @ Gram(x, differentiable=True).power(exponent)
+
+    def _alignment(self, x: Tensor, y: Tensor) -> Tensor:
+        """The R for which yR − x is horizontal at x: Procrustes, weighted by the metric."""
+        wide = widest(x)
+        return polar_factor(widest(y).mT @ self._times_gram_power(wide, wide, -self._exponent)).to(x.dtype)
+
+    def _require_euclidean(self, operation: str) -> None:
+        if self.metric != "euclidean":
+            raise NotImplementedError(
+                f"{operation} has no exact form under the {self.metric!r} metric: "
+                "use Quotient(metric='euclidean'), or `retr` to take a step"
+            )
+
+    def _check_point_on_manifold(self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5) -> Verdict:
+        return self._check_full_rank(x)
+
+    def _check_vector_on_tangent(
+        self, x: Tensor, u: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
+    ) -> Verdict:
+        error = torch.linalg.matrix_norm(self.proj_vertical(widest(x), widest(u)))
+        if (error <= atol + (rtol + rounding_allowance(u)) * torch.linalg.matrix_norm(widest(u))).all():
+            return True, None
+        return False, f"u has a vertical part of size {error.max():.1e}: `manifold.proju(x, u)` has none"
+
+    def extra_repr(self) -> str:
+        return f"metric={self.metric!r}"
+
+
+class _QuotientStepper:
+    """One eigendecomposition serves the gradient and every projection of a step."""
+
+    def __init__(self, x: Tensor, exponent: int) -> None:
+        self.x = x
+        self.exponent = exponent
+        self.gram = Gram(x, differentiable=False)
+
+    def gradient(self, euclidean: Tensor, *, projected: bool = False) -> Tensor:
+        if projected or self.exponent == 0:
+            return euclidean
+        power = self.gram.power(-self.exponent)
+        if euclidean.stride(-2) == 1:  # keep torch's (out, in) layout: adding across layouts is slow
+            return (power @ euclidean.mT).mT
+        return euclidean @ power
+
+    def project_(self, u: Tensor) -> Tensor:
+        return add_product_(u, self.x, self.gram.rotation(self.x.mT @ u, self.exponent))
+
+    def mean_square(self, u: Tensor) -> Tensor:
+        return (u * u).mean(-1, keepdim=True)
+
+    def move_(self, direction: Tensor, length: float, *carried: Tensor) -> None:
+        self.x.add_(direction, alpha=length)

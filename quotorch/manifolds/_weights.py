@@ -1,0 +1,117 @@
+"""A manifold of matrices, seen through the shape in which torch stores a layer's weight."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import geoopt
+from geoopt.utils import size2shape
+from torch import Tensor
+
+from quotorch.manifolds._matrix import Verdict
+
+
+class WeightManifold(geoopt.Manifold):
+    """The weights of one shape whose matrix lies on ``base``.
+
+    A weight (rows, ...) is the matrix rows × rest, cut into ``groups`` blocks of rows, and
+    transposed if ``transposed``. Every method takes and returns tensors shaped like the weight.
+    """
+
+    def __init__(
+        self, base: geoopt.Manifold, shape: Sequence[int], *, transposed: bool, groups: int = 1
+    ) -> None:
+        super().__init__()
+        self.base = base
+        self.shape = tuple(shape)
+        self.transposed = transposed
+        self.groups = groups
+        self.name = base.name
+        self.ndim = len(self.shape)
+        self.reversible = base.reversible
+        block = (self.shape[0] // groups, math.prod(self.shape[1:]))
+        self._blocks = block if groups == 1 else (groups, *block)
+
+    def to_matrix(self, weight: Tensor) -> Tensor:
+        """The weight as ``base`` sees it: a view wherever its memory layout allows one."""
+        if self.shape != self._blocks:
+            weight = weight.reshape(*weight.shape[: -self.ndim], *self._blocks)
+        return weight.mT if self.transposed else weight
+
+    def from_matrix(self, matrix: Tensor) -> Tensor:
+        matrix = matrix.mT if self.transposed else matrix
+        return matrix.reshape(*matrix.shape[: -len(self._blocks)], *self.shape)
+
+    def _through(self, method: str, *weights: Tensor) -> Tensor:
+        return self.from_matrix(getattr(self.base, method)(*map(self.to_matrix, weights)))
+
+    def _total(self, values: Tensor, keepdim: bool) -> Tensor:
+        """Sum over the factors of the product manifold: groups, or rows under a manifold of vectors."""
+        total = values.sum(tuple(range(-len(self._blocks), 0)))
+        return total.reshape(total.shape + (1,) * self.ndim) if keepdim else total
+
+    def projx(self, x: Tensor) -> Tensor:
+        return self._through("projx", x)
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._through("proju", x, u)
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._through("egrad2rgrad", x, u)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._through("retr", x, u)
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._through("expmap", x, u)
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._through("logmap", x, y)
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self._through("transp", x, y, v)
+
+    def transp_follow_retr(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        return self._through("transp_follow_retr", x, u, v)
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        y, moved = self.base.retr_transp(*map(self.to_matrix, (x, u, v)))
+        return self.from_matrix(y), self.from_matrix(moved)
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
+        matrices = map(self.to_matrix, (x, u, u if v is None else v))
+        return self._total(self.base.inner(*matrices, keepdim=True), keepdim)
+
+    def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
+        x, u, v = map(self.to_matrix, (x, u, u if v is None else v))
+        return self.from_matrix(self.base.component_inner(x, u, v).expand_as(u))
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        squared = self.base.dist2(self.to_matrix(x), self.to_matrix(y), keepdim=True)
+        return self._total(squared, keepdim).sqrt()
+
+    def random(self, *size: Any, **options: Any) -> Tensor:
+        shape = size2shape(*size)
+        self._assert_check_shape(shape, "x")
+        matrix = self.base.random(*shape[: -self.ndim], *self._matrix_shape(), **options)
+        return geoopt.ManifoldTensor(self.from_matrix(matrix).contiguous(), manifold=self)
+
+    def _matrix_shape(self) -> tuple[int, ...]:
+        *groups, rows, columns = self._blocks
+        return (*groups, columns, rows) if self.transposed else self._blocks
+
+    def _check_shape(self, shape: Sequence[int], name: str) -> Verdict:
+        if tuple(shape[-self.ndim :]) != self.shape:
+            return False, f"`{name}` has shape {tuple(shape)}, but the weight has shape {self.shape}"
+        return self.base._check_shape(self._matrix_shape(), name)
+
+    def _check_point_on_manifold(self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5) -> Verdict:
+        return self.base._check_point_on_manifold(self.to_matrix(x), atol=atol, rtol=rtol)
+
+    def _check_vector_on_tangent(
+        self, x: Tensor, u: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
+    ) -> Verdict:
+        return self.base._check_vector_on_tangent(self.to_matrix(x), self.to_matrix(u), atol=atol, rtol=rtol)
+
+    def extra_repr(self) -> str:
+        return self.base.extra_repr()

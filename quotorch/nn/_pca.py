@@ -1,0 +1,33 @@
+"""The principal directions of data, as a layer's start."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quotorch._precision import no_autocast, widest
+
+
+def principal_directions(data: Tensor | np.ndarray, width: int, count: int) -> Tensor:
+    """The ``count`` directions of largest variance of (samples, width) data, as orthonormal rows."""
+    data = torch.as_tensor(data).detach()
+    if data.dim() != 2 or data.shape[1] != width:
+        raise ValueError(f"data has shape {tuple(data.shape)}: give the layer's inputs, as (samples, {width})")
+    if count > width:
+        raise ValueError(f"{width} features have no {count} principal directions: use a layer that narrows")
+    if len(data) < max(count, 2):
+        raise ValueError(f"{len(data)} samples have no {count} principal directions: give more samples")
+    chunks = data.split(4096)
+    mean = torch.stack([widest(chunk).sum(0) for chunk in chunks]).sum(0) / len(data)
+    if not mean.isfinite().all():
+        raise ValueError("data holds NaN or infinity: remove those samples")
+    with no_autocast(data.device):
+        if len(data) < width:
+            directions = torch.linalg.svd(widest(data) - mean, full_matrices=False).Vh[:count]
+        else:
+            scatter = mean.new_zeros(width, width)
+            for chunk in chunks:
+                deviations = widest(chunk) - mean
+                scatter.addmm_(deviations.T, deviations)
+            directions = torch.linalg.eigh(scatter).eigenvectors.T.flip(0)[:count]
+    # LAPACK's signs are arbitrary: make each direction's largest entry positive.
+    return directions * directions.gather(1, directions.abs().argmax(1, keepdim=True)).sign()

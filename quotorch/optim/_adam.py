@@ -1,0 +1,68 @@
+"""Adam on a manifold: the first moment is a tangent vector, and the manifold shapes the second."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from quotorch.optim._base import Group, Riemannian, descent_gradient
+from quotorch.optim._point import Point
+
+
+class RiemannianAdam(Riemannian, torch.optim.Adam):  # type: ignore[misc]
+    """Adam with the options of `torch.optim.Adam`; ``decoupled_weight_decay=True`` is AdamW.
+
+    On quotorch's manifolds each row of the n×p point has one second moment, the mean over its
+    entries. That commutes with O(p), and a step is about as long as torch's at the same ``lr``.
+    Other manifolds keep the moments that geoopt gives them.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        decoupled_weight_decay: bool = False,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            decoupled_weight_decay=decoupled_weight_decay,
+            maximize=maximize,
+            foreach=foreach,
+            fused=fused,
+            capturable=capturable,
+            differentiable=differentiable,
+        )
+
+    def _update(self, point: Point, group: Group) -> None:
+        stepper, decay, decoupled = point.stepper, group["weight_decay"], group["decoupled_weight_decay"]
+        beta1, beta2 = map(float, group["betas"])
+        count = float(point.state["step"]) + 1
+        gradient = stepper.project_(descent_gradient(point, group, decay=0 if decoupled else decay).clone())
+
+        mean = stepper.project_(point.vector("exp_avg")).lerp_(gradient, 1 - beta1)
+        square = stepper.mean_square(gradient)
+        second = point.moment("exp_avg_sq", square).lerp_(square, 1 - beta2)
+        if group["amsgrad"]:
+            second = point.moment("max_exp_avg_sq", square).clamp_min_(second)
+
+        spread = second.sqrt() / math.sqrt(1 - beta2**count) + group["eps"]
+        direction = mean / (spread * (1 - beta1**count))
+        if decoupled and decay != 0:
+            direction.add_(stepper.gradient(point.x, projected=True), alpha=decay)
+        stepper.move_(stepper.project_(direction), -float(group["lr"]), mean)

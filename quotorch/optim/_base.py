@@ -1,0 +1,106 @@
+"""The split of a model's parameters between a torch optimizer and its Riemannian counterpart."""
+
+import inspect
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quotorch._checks import check_positive
+from quotorch._precision import no_autocast, working_dtype
+from quotorch.optim._point import Point
+
+Group = dict[str, Any]
+
+
+def _has_manifold(parameter: Tensor) -> bool:
+    # Not isinstance: torch.compile sees a ManifoldParameter as a plain Parameter.
+    return getattr(parameter, "manifold", None) is not None
+
+
+class Riemannian(torch.optim.Optimizer):
+    """Goes before a torch optimizer in the bases. That one's own code then moves the plain parameters."""
+
+    _torch_step: Callable[..., Any]
+
+    def __init_subclass__(cls) -> None:
+        namesake = next(base for base in cls.__mro__ if base.__module__.startswith("torch.optim"))
+        # Unwrapped, or step hooks would run twice.
+        cls._torch_step = inspect.unwrap(namesake.step)  # type: ignore[attr-defined]
+
+    def __init__(self, params: Any, **options: Any) -> None:
+        super().__init__(params, **options)
+        # Have GradScaler unscale the gradients itself: only torch's fused kernels could do it here.
+        self._step_supports_amp_scaling = False
+
+    def _update(self, point: Point, group: Group) -> None:
+        raise NotImplementedError
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._check_group(self.param_groups[-1])
+        except ValueError:
+            self.param_groups.pop()
+            raise
+
+    def _check_group(self, group: Group) -> None:
+        for option in ("lr", "weight_decay", "momentum", "eps"):
+            if option in group:
+                check_positive(option, float(group[option]), or_zero=True)
+        if group["differentiable"]:
+            raise ValueError(
+                "differentiable=True is not supported, as points move in place: "
+                "differentiate through the manifold's `egrad2rgrad` and `retr` instead"
+            )
+        if group.get("capturable") and any(map(_has_manifold, group["params"])):
+            raise ValueError(
+                "capturable=True is not supported for manifold parameters, whose step reads "
+                "values on the host: put them in a group with capturable=False"
+            )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Move every parameter that has a gradient, and return the closure's loss."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._step_on_manifolds()
+            self._torch_step()
+        return loss
+
+    def _init_group(self, group: Group, *lists: Any) -> Any:
+        plain = [parameter for parameter in group["params"] if not _has_manifold(parameter)]
+        return super()._init_group({**group, "params": plain}, *lists)  # type: ignore[misc]
+
+    def _step_on_manifolds(self) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if _has_manifold(parameter) and parameter.grad is not None:
+                    with no_autocast(parameter.device):
+                        point = Point(parameter, self.state[parameter])
+                        self._update(point, group)
+                        point.store()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        # torch casts state to its parameter's dtype, but a 16-bit point keeps float32 state.
+        indices = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
+        parameters = chain.from_iterable(group["params"] for group in self.param_groups)
+        for index, parameter in zip(indices, parameters, strict=True):
+            if _has_manifold(parameter):
+                for name, saved in state_dict["state"].get(index, {}).items():
+                    if name != "step" and isinstance(saved, Tensor):
+                        dtype = working_dtype(parameter.dtype)
+                        self.state[parameter][name] = saved.to(parameter.device, dtype, copy=True)
+
+
+def descent_gradient(point: Point, group: Group, *, decay: float, projected: bool = False) -> Tensor:
+    """The gradient of ±loss + decay · ‖x‖²/2, not yet projected. It may be ``.grad`` itself."""
+    gradient = -point.grad if group["maximize"] else point.grad
+    if decay != 0:
+        gradient = gradient.add(point.x, alpha=float(decay))
+    return point.stepper.gradient(gradient, projected=projected)

@@ -1,0 +1,64 @@
+"""One manifold parameter during one step: its point, gradient and state as the geometry sees them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quotorch._precision import working_dtype
+from quotorch.optim._stepper import stepper_at
+
+
+class Point:
+    """Undoes what stands between a parameter and its matrix: torch's weight layout, and 16-bit storage."""
+
+    def __init__(self, parameter: Tensor, state: dict[str, Any]) -> None:
+        assert parameter.grad is not None
+        self.state = state
+        self._parameter = parameter
+        manifold = parameter.manifold  # type: ignore[attr-defined]
+        self._layout = manifold if hasattr(type(manifold), "to_matrix") else None
+        self.manifold = manifold if self._layout is None else manifold.base
+        self.x = self._load(parameter)
+        self.grad = self._load(parameter.grad.to_dense())
+        if "step" not in state:
+            self._start_on_manifold()
+            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+        if self.x.dtype != parameter.dtype:
+            self.x += self.vector("rounding")
+        self.stepper = stepper_at(self.manifold, self.x)
+
+    def vector(self, name: str) -> Tensor:
+        """A vector of the optimizer's state, zero at first. It is stored in the parameter's shape."""
+        if self.state.get(name) is None:
+            self.state[name] = self._as_weight(torch.zeros_like(self.x))
+        return self._as_matrix(self.state[name])
+
+    def moment(self, name: str, like: Tensor) -> Tensor:
+        """A second moment of the optimizer's state, zero at first."""
+        if name not in self.state:
+            self.state[name] = torch.zeros_like(like)
+        return self.state[name]
+
+    def store(self) -> None:
+        """Write the moved point to the parameter, unless it was moved in place."""
+        self.state["step"] += 1
+        if self.x.data_ptr() != self._parameter.data_ptr():
+            self._parameter.copy_(self._as_weight(self.x))
+        if self.x.dtype != self._parameter.dtype:
+            # Steps below a 16-bit weight's resolution would vanish: keep what rounding took.
+            torch.sub(self.x, self._load(self._parameter), out=self.vector("rounding"))
+
+    def _start_on_manifold(self) -> None:
+        """Off its manifold, a point would get a wrong projection, and momentum would remember it."""
+        if not self.manifold.check_point_on_manifold(self.x):
+            self.x.copy_(self.manifold.projx(self.x))
+
+    def _load(self, weight: Tensor) -> Tensor:
+        return self._as_matrix(weight.to(working_dtype(weight.dtype)))
+
+    def _as_matrix(self, weight: Tensor) -> Tensor:
+        return weight if self._layout is None else self._layout.to_matrix(weight)
+
+    def _as_weight(self, matrix: Tensor) -> Tensor:
+        return matrix if self._layout is None else self._layout.from_matrix(matrix)

@@ -1,0 +1,61 @@
+"""RMSprop on a manifold, with the second moments of `RiemannianAdam`."""
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from quotorch.optim._base import Group, Riemannian, descent_gradient
+from quotorch.optim._point import Point
+
+
+class RiemannianRMSprop(Riemannian, torch.optim.RMSprop):  # type: ignore[misc]
+    """RMSprop with the options of `torch.optim.RMSprop`, and one second moment a row of the point."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        *,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            alpha=alpha,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            centered=centered,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+        )
+
+    def _update(self, point: Point, group: Group) -> None:
+        stepper, forgetting = point.stepper, 1 - group["alpha"]
+        gradient = stepper.project_(descent_gradient(point, group, decay=group["weight_decay"]).clone())
+        square = stepper.mean_square(gradient)
+        variance = point.moment("square_avg", square).lerp_(square, forgetting)
+        carried = []
+        if group["centered"]:
+            mean = stepper.project_(point.vector("grad_avg")).lerp_(gradient, forgetting)
+            # Transport moves length between rows, so the difference can dip below zero.
+            # The last gradient's own deviation bounds a true running variance from below.
+            least = stepper.mean_square(gradient - mean) * forgetting
+            variance = torch.maximum(variance - stepper.mean_square(mean), least)
+            carried.append(mean)
+
+        direction = gradient / (variance.sqrt() + group["eps"])
+        if group["momentum"] > 0:
+            direction = point.vector("momentum_buffer").mul_(group["momentum"]).add_(direction)
+            carried.append(direction)
+        stepper.move_(stepper.project_(direction), -float(group["lr"]), *carried)

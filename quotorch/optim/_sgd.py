@@ -1,0 +1,80 @@
+"""rSGD-M (Roy et al., 2019): m ← Π(ν·m + grad), X ← Retr(−lr·m), where Π projects at X."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from quotorch._checks import check_choice
+from quotorch.optim._base import Group, Riemannian, descent_gradient
+from quotorch.optim._point import Point
+
+
+class RiemannianSGD(Riemannian, torch.optim.SGD):  # type: ignore[misc]
+    """Stochastic gradient descent with momentum, with the options of `torch.optim.SGD`.
+
+    Args:
+        gradient: ``"riemannian"`` follows the gradient of the manifold's metric. ``"projected"``
+            only projects the Euclidean gradient, as the paper prints the update; on the
+            quotient that moves LLᵀ as plain SGD does, to first order.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        *,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        gradient: str = "riemannian",
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        differentiable: bool = False,
+    ) -> None:
+        self._gradient = gradient
+        super().__init__(
+            params,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+            foreach=foreach,
+            fused=fused,
+            differentiable=differentiable,
+        )
+
+    def add_param_group(self, param_group: Group) -> None:
+        if "gradient" not in self.defaults:  # torch adds the first groups as it sets the defaults
+            self.defaults["gradient"] = self._gradient
+        super().add_param_group(param_group)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # a state of torch.optim.SGD has no such key
+            group.setdefault("gradient", self.defaults["gradient"])
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        check_choice("gradient", group["gradient"], ("riemannian", "projected"))
+
+    def _update(self, point: Point, group: Group) -> None:
+        stepper, momentum, lr = point.stepper, group["momentum"], float(group["lr"])
+        projected = group["gradient"] == "projected"
+        gradient = descent_gradient(point, group, decay=group["weight_decay"], projected=projected)
+        if momentum == 0:
+            stepper.move_(stepper.project_(gradient.clone()), -lr)
+            return
+        dampened = group["dampening"] != 0 and point.state.get("momentum_buffer") is not None
+        velocity = point.vector("momentum_buffer")
+        fresh = gradient * (1 - group["dampening"]) if dampened else gradient
+        stepper.project_(torch.add(fresh, velocity, alpha=momentum, out=velocity))
+        if group["nesterov"]:
+            stepper.move_(stepper.project_(gradient.add(velocity, alpha=momentum)), -lr, velocity)
+        else:
+            stepper.move_(velocity, -lr, velocity)

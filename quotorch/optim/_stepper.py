@@ -1,0 +1,57 @@
+"""The geometry that one update needs, from a manifold's own fast path or from geoopt's interface."""
+
+from typing import Protocol
+
+import geoopt
+from torch import Tensor
+
+
+class Stepper(Protocol):
+    """What a manifold's optional ``stepper(x)`` method returns. It serves one step from ``x``.
+
+    Where transport is projection, a stepper may leave gradients and carried vectors as they are:
+    the update calls `project_` on every sum of them before it uses that as a direction.
+    """
+
+    def gradient(self, euclidean: Tensor, *, projected: bool = False) -> Tensor:
+        """A vector that `project_` makes the Riemannian gradient. It may be ``euclidean`` itself."""
+
+    def project_(self, u: Tensor) -> Tensor:
+        """Make a sum of gradients and carried vectors tangent, in place."""
+
+    def mean_square(self, u: Tensor) -> Tensor:
+        """The second moment that adaptive methods track. It broadcasts against ``u``."""
+
+    def move_(self, direction: Tensor, length: float, *carried: Tensor) -> None:
+        """Retract x along length · direction, in place, and take ``carried`` along."""
+
+
+class GeooptStepper:
+    """Any geoopt manifold. Vectors are transported as the point moves, so they stay tangent."""
+
+    def __init__(self, manifold: geoopt.Manifold, x: Tensor) -> None:
+        self.manifold = manifold
+        self.x = x
+
+    def gradient(self, euclidean: Tensor, *, projected: bool = False) -> Tensor:
+        convert = self.manifold.proju if projected else self.manifold.egrad2rgrad
+        return convert(self.x, euclidean.clone())  # some manifolds write into their argument
+
+    def project_(self, u: Tensor) -> Tensor:
+        return u
+
+    def mean_square(self, u: Tensor) -> Tensor:
+        return self.manifold.component_inner(self.x, u)
+
+    def move_(self, direction: Tensor, length: float, *carried: Tensor) -> None:
+        step = direction * length
+        y = None
+        for vector in carried:
+            y, moved = self.manifold.retr_transp(self.x, step, vector)
+            vector.copy_(moved)
+        self.x.copy_(self.manifold.retr(self.x, step) if y is None else y)
+
+
+def stepper_at(manifold: geoopt.Manifold, x: Tensor) -> Stepper:
+    # Looked up on the class: geoopt's Scaled forwards attributes to its base, whose metric is not its own.
+    return manifold.stepper(x) if hasattr(type(manifold), "stepper") else GeooptStepper(manifold, x)

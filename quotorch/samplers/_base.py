@@ -1,0 +1,64 @@
+"""What every sampler shares: epochs drawn from a seed, dealt out to ranks, and a saved position."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from quotorch._checks import check_count
+
+
+class SeededSampler(torch.utils.data.Sampler[list[int]]):
+    """All ranks draw the same sequence of batches from (seed, epoch), and take turns in it."""
+
+    def __init__(self, batches: int, *, seed: int, rank: int | None, world_size: int | None) -> None:
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if world_size is None:
+            world_size = torch.distributed.get_world_size() if distributed else 1
+        check_count("world_size", world_size)
+        if rank is None and world_size > 1 and not distributed:
+            raise ValueError(f"world_size is {world_size} outside torch.distributed: give this process's rank")
+        if rank is None:
+            rank = torch.distributed.get_rank() if world_size > 1 else 0
+        check_count("rank", rank, least=0)
+        check_count("seed", seed, least=0)
+        if rank >= world_size:
+            raise ValueError(f"rank is {rank}: it must be below world_size, which is {world_size}")
+        self._seed, self._rank, self._world_size = int(seed), rank, world_size
+        self._length = math.ceil(batches / world_size)
+        self._epoch = 0
+        self._given = 0  # batches of this epoch handed out so far
+        self._resuming = False
+
+    def _draw(self, random: np.random.Generator, count: int) -> Iterator[list[int]]:
+        """One epoch's ``count`` batches, for all ranks together."""
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[list[int]]:
+        if self._given >= self._length or (self._given > 0 and not self._resuming):
+            self._epoch, self._given = self._epoch + 1, 0
+        self._resuming = False
+        batches = self._draw(np.random.default_rng([self._seed, self._epoch]), len(self) * self._world_size)
+        for batch in islice(batches, self._given * self._world_size + self._rank, None, self._world_size):
+            self._given += 1
+            yield batch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. Without this, each pass is the next epoch."""
+        check_count("epoch", epoch, least=0)
+        if not (self._resuming and epoch == self._epoch):
+            self._epoch, self._given = int(epoch), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out. A loader's workers fetch ahead of training."""
+        return {"seed": self._seed, "epoch": self._epoch, "batches": self._given}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seed, self._epoch, self._given = state["seed"], state["epoch"], state["batches"]
+        self._resuming = True

@@ -1,0 +1,46 @@
+"""A data set's samples by class."""
+
+import numpy as np
+
+from quotorch._labels import Labels, encode_labels
+
+
+class Classes:
+    def __init__(self, labels: Labels) -> None:
+        self.names, (codes,) = encode_labels(labels)
+        self.sizes = np.bincount(codes.numpy())
+        self.members = np.split(np.argsort(codes.numpy(), kind="stable"), np.cumsum(self.sizes)[:-1])
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def require_count(self, option: str, count: int) -> None:
+        if count > len(self):
+            raise ValueError(f"{option} is {count}, but the labels have {len(self)} classes: lower it")
+
+    def require_size(self, least: int, *, remedy: str) -> None:
+        small = np.flatnonzero(self.sizes < least)
+        if len(small):
+            others = f" (and {len(small) - 1} more classes are too small)" if len(small) > 1 else ""
+            raise ValueError(
+                f"class {self.names[small[0]]!r} has {self.sizes[small[0]]} of the {least} samples "
+                f"that a batch takes from a class{others}: {remedy}"
+            )
+
+
+class Decks:
+    """Deals each class's samples in shuffled order, so that all come up before any comes again."""
+
+    def __init__(self, classes: Classes, random: np.random.Generator) -> None:
+        self._members = classes.members
+        self._random = random
+        self._left = [members[:0] for members in classes.members]
+
+    def deal(self, code: int, count: int) -> list[int]:
+        """``count`` different samples of a class, or all of a smaller one."""
+        deck = self._left[code]
+        if len(deck) < count:
+            fresh = self._random.permutation(self._members[code])
+            deck = np.concatenate([deck, fresh[~np.isin(fresh, deck)]])
+        self._left[code] = deck[count:]
+        return deck[:count].tolist()

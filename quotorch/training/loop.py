@@ -1,0 +1,86 @@
+"""The one training loop."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from quotorch._errors import UserError
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Batches(Protocol):
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Sequence[Tensor]]: ...
+
+
+class TrainingWarning(UserWarning):
+    """Training runs, but is not learning."""
+
+
+class Objective(torch.nn.Module):
+    """A model under a loss: a batch goes in, and its loss and embeddings come out."""
+
+    def __init__(self, model: torch.nn.Module, loss: Loss) -> None:
+        super().__init__()
+        self.model = model
+        self.loss = loss
+
+    def forward(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        embeddings = self.model(inputs)
+        return self.loss(embeddings, labels), embeddings
+
+
+@dataclass(frozen=True)
+class Epoch:
+    number: int  # from 1
+    loss: float
+    seconds: float
+
+
+def train_epochs(
+    objective: torch.nn.Module,
+    batches: Batches,
+    optimizer: torch.optim.Optimizer,
+    *,
+    epochs: int,
+    scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
+    label: str | None = None,
+) -> Iterator[Epoch]:
+    """Train, and yield after each epoch. The scheduler steps with each batch. A label shows a progress bar."""
+    with tqdm(total=epochs * len(batches), desc=label, disable=label is None, unit="step") as bar:
+        for number in range(1, epochs + 1):
+            objective.train()
+            started, losses = time.perf_counter(), []
+            for batch in batches:
+                optimizer.zero_grad()
+                loss, embeddings = objective(*batch)
+                loss.backward()
+                optimizer.step()
+                if scheduler is not None:
+                    scheduler.step()
+                losses.append(loss.detach())
+                bar.update()
+            mean_loss = float(torch.stack(losses).float().mean())
+            _check_health(number, mean_loss, embeddings.detach().float())
+            bar.set_postfix(loss=f"{mean_loss:.4f}", refresh=False)
+            yield Epoch(number, mean_loss, time.perf_counter() - started)
+
+
+def _check_health(epoch: int, loss: float, embeddings: Tensor) -> None:
+    if not math.isfinite(loss):
+        raise UserError(f"training diverged in epoch {epoch}, with a loss of {loss}: lower the learning rate")
+    spread = (embeddings - embeddings.mean(0)).norm()
+    if spread <= 1e-4 * embeddings.norm():
+        message = "the embeddings have collapsed to one point: lower the learning rate, or mine easier triplets"
+        warnings.warn(message, TrainingWarning, stacklevel=1)
+    elif loss == 0:
+        message = "the loss was zero for a whole epoch: no batch had a positive pair, or every margin is met"
+        warnings.warn(message, TrainingWarning, stacklevel=1)
