@@ -61,7 +61,7 @@ def stiefel(device):
         contenders = {
             "quotorch": _optimizer(qt.optim.RiemannianSGD, qt.manifolds.Stiefel(), *problem)[0].step,
             "quotorch, in a `StiefelLinear`": _layer_step(qt.nn.StiefelLinear(n, p, device=device), gradient),
-            "geoopt `Stiefel(canonical=False)`": _optimizer(theirs, geoopt.Stiefel(False), *problem)[0].step,
+            "geoopt `Stiefel(canonical=False)`": _optimizer(theirs, geoopt.Stiefel(canonical=False), *problem)[0].step,
             "geoopt `Stiefel()`": _optimizer(theirs, geoopt.Stiefel(), *problem)[0].step,
             "torch `orthogonal`": _parametrized_step(torch.nn.utils.parametrizations.orthogonal, gradient),
             "geotorch `orthogonal`": _parametrized_step(geotorch.orthogonal, gradient),

@@ -1,0 +1,71 @@
+"""Random inputs and comparisons that the tests share."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+import quotorch as qt
+
+METRICS = {"scale-invariant": -1, "euclidean": 0, "preconditioned": 1}
+RETRACTIONS = ["qr", "polar", "cayley"]
+QUOTIENTS = [pytest.param(qt.manifolds.Quotient(metric=name), id=name) for name in METRICS]
+STIEFELS = [pytest.param(qt.manifolds.Stiefel(retraction=name), id=name) for name in RETRACTIONS]
+MANIFOLDS = QUOTIENTS + STIEFELS
+OPTIMIZERS = [
+    pytest.param(lambda params, **more: qt.optim.RiemannianSGD(params, 0.02, momentum=0.9, **more), id="sgd"),
+    pytest.param(lambda params, **more: qt.optim.RiemannianAdam(params, 0.02, **more), id="adam"),
+    pytest.param(lambda params, **more: qt.optim.RiemannianRMSprop(params, 0.005, **more), id="rmsprop"),
+]
+
+
+def close(actual, expected, tolerance=None, *, scale=None):
+    """Equal up to ``tolerance`` times the larger magnitude; by default, a few hundred roundings."""
+    actual, expected = torch.as_tensor(actual).detach(), torch.as_tensor(expected).detach()
+    if tolerance is None:
+        tolerance = 300 * torch.finfo(actual.dtype).eps
+    scale = max(float(expected.abs().max()), 1.0) if scale is None else float(scale)
+    torch.testing.assert_close(
+        actual.cpu().double(), expected.cpu().double(), atol=tolerance * scale, rtol=0, check_stride=False
+    )
+
+
+def orthonormal(*shape):
+    return torch.linalg.qr(torch.randn(*shape, dtype=torch.float64)).Q
+
+
+def conditioned(*shape, condition):
+    p = shape[-1]
+    singular = condition ** -torch.linspace(0, 1, p, dtype=torch.float64)
+    return (orthonormal(*shape) * singular) @ orthonormal(*shape[:-2], p, p)
+
+
+def drift(matrix):
+    """How far from orthonormal the shorter side of a matrix is."""
+    matrix = matrix.detach().double()
+    gram = matrix.mT @ matrix if matrix.shape[-2] >= matrix.shape[-1] else matrix @ matrix.mT
+    return float((gram - torch.eye(gram.shape[-1], device=gram.device)).abs().max())
+
+
+@dataclass
+class Case:
+    shape: tuple
+    seed: int
+
+    def draw(self, manifold, dtype, device, condition=3.0):
+        """A point, two ambient vectors and an orthogonal p×p matrix."""
+        torch.manual_seed(self.seed)
+        stiefel = isinstance(manifold, qt.manifolds.Stiefel)
+        x = conditioned(*self.shape, condition=1.0 if stiefel else condition)
+        u, v = torch.randn(2, *self.shape, dtype=torch.float64)
+        rotation = orthonormal(self.shape[-1], self.shape[-1])
+        return [tensor.to(device, dtype) for tensor in (x, u, v, rotation)]
+
+
+@st.composite
+def cases(draw):
+    n = draw(st.integers(2, 12))
+    p = draw(st.one_of(st.just(1), st.just(n), st.integers(1, n)))
+    batch = draw(st.sampled_from([(), (3,), (2, 2)]))
+    return Case((*batch, n, p), draw(st.integers(0, 2**31)))

@@ -1,0 +1,84 @@
+import json
+import struct
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from PIL import Image
+
+from quotorch.cli import main
+from quotorch.losses import TripletLoss
+from quotorch.training.loop import Objective, TrainingWarning, train_epochs
+
+
+@pytest.fixture(autouse=True)
+def _offline_in_a_scratch_folder(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise urllib.error.URLError("offline")
+
+    monkeypatch.setattr(urllib.request, "urlopen", refuse)
+    monkeypatch.chdir(tmp_path)
+
+
+def write_mnist(raw):
+    raw.mkdir(parents=True)
+    for part, count in [("train", 1000), ("t10k", 60)]:
+        labels = (np.arange(count) % 10).astype(np.uint8)
+        images = np.random.default_rng(0).integers(0, 40, (count, 28, 28), dtype=np.uint8)
+        images[np.arange(count), labels] = 255
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, count, 28, 28) + images.tobytes())
+        (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, count) + labels.tobytes())
+
+
+def test_digits_demo_beats_untrained_pca():
+    output = subprocess.check_output([sys.executable, "-m", "quotorch", "demo", "--json"], text=True)
+    report = json.loads(output)
+    errors = {name: result["knn_error"] for name, result in report["results"].items()}
+    assert list(errors) == ["pca", "plain", "quotient", "stiefel"]
+    assert max(errors["quotient"], errors["stiefel"]) < errors["pca"]
+    assert len(Image.open(report["picture"]).getcolors(10**6)) > 10
+
+
+@pytest.mark.parametrize("folder", ["data", "data/MNIST/raw"])
+def test_mnist_demo_reads_a_folder(tmp_path, folder):
+    write_mnist(tmp_path / "data/MNIST/raw")
+    result = CliRunner().invoke(main, ["demo", "mnist", "--data", folder, "--epochs", "1"])
+    assert result.exit_code == 0, result.output
+    assert "1,000 training and 60 test images" in result.stdout
+    assert result.stdout.count("0.00%") == 4
+
+
+def test_mnist_offline_or_damaged_gets_one_line(tmp_path):
+    write_mnist(tmp_path / "cut/MNIST/raw")
+    (tmp_path / "cut/MNIST/raw/train-images-idx3-ubyte").write_bytes(b"\0\0\x08\x03")
+    for folder, message in [("none", "could not be downloaded"), ("cut", "damaged")]:
+        result = CliRunner().invoke(main, ["demo", "mnist", "--data", folder])
+        assert (result.exit_code, len(result.output.splitlines())) == (1, 1)
+        assert message in result.stderr
+
+
+def test_import_is_silent_and_light():
+    heavy = "{'sklearn', 'matplotlib', 'torchvision', 'PIL', 'fastapi', 'click', 'timm'}"
+    script = f"import sys, quotorch; print({heavy} & set(sys.modules))"
+    result = subprocess.run([sys.executable, "-W", "error", "-c", script], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("set()\n", "")
+
+
+def train_once(inputs, labels):
+    model = torch.nn.Linear(3, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    return list(train_epochs(Objective(model, TripletLoss()), [(inputs, labels)], optimizer, epochs=1))
+
+
+def test_training_reports_what_keeps_it_from_learning():
+    with pytest.warns(TrainingWarning, match="no batch had a positive pair"):
+        train_once(torch.randn(4, 3), torch.arange(4))
+    with pytest.warns(TrainingWarning, match="collapsed"):
+        train_once(torch.ones(4, 3), torch.arange(4) // 2)
+    with pytest.raises(ValueError, match="diverged in epoch 1"):
+        train_once(torch.full((4, 3), torch.nan), torch.arange(4) // 2)
