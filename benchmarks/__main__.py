@@ -7,6 +7,7 @@ from benchmarks import clients, steps
 
 SUITES = {
     "stiefel": steps.stiefel,
+    "others": steps.others,
     "quotient": steps.quotient,
     "plain": steps.plain,
     "triplets": clients.triplets,

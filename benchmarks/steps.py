@@ -45,7 +45,9 @@ def _parametrized_step(constrain, gradient):
 
 def _check_equal_to_geoopt(start, gradient):
     ours, our_point = _optimizer(qt.optim.RiemannianSGD, qt.manifolds.Stiefel(), start, gradient)
-    peer, peer_point = _optimizer(geoopt.optim.RiemannianSGD, geoopt.Stiefel(canonical=False), start, gradient)
+    peer, peer_point = _optimizer(
+        geoopt.optim.RiemannianSGD, geoopt.Stiefel(canonical=False), start, gradient
+    )
     peer.state[peer_point]["momentum_buffer"] = torch.zeros_like(start)  # geoopt starts it at the gradient
     for _ in range(5):
         ours.step()
@@ -61,12 +63,24 @@ def stiefel(device):
         contenders = {
             "quotorch": _optimizer(qt.optim.RiemannianSGD, qt.manifolds.Stiefel(), *problem)[0].step,
             "quotorch, in a `StiefelLinear`": _layer_step(qt.nn.StiefelLinear(n, p, device=device), gradient),
-            "geoopt `Stiefel(canonical=False)`": _optimizer(theirs, geoopt.Stiefel(canonical=False), *problem)[0].step,
-            "geoopt `Stiefel()`": _optimizer(theirs, geoopt.Stiefel(), *problem)[0].step,
+            "geoopt `Stiefel(canonical=False)`": _optimizer(
+                theirs, geoopt.Stiefel(canonical=False), *problem
+            )[0].step,
+        }
+        print_rows(f"Stiefel rSGD-M step, {n}×{p}", median_seconds(contenders, rounds=41, burst=0.05))
+
+
+def others(device):
+    """Apart from `stiefel`, as these take seconds a step."""
+    for n, p in SIZES:
+        problem = _, gradient = _problem(n, p, device)
+        contenders = {
+            "quotorch": _optimizer(qt.optim.RiemannianSGD, qt.manifolds.Stiefel(), *problem)[0].step,
+            "geoopt `Stiefel()`": _optimizer(geoopt.optim.RiemannianSGD, geoopt.Stiefel(), *problem)[0].step,
             "torch `orthogonal`": _parametrized_step(torch.nn.utils.parametrizations.orthogonal, gradient),
             "geotorch `orthogonal`": _parametrized_step(geotorch.orthogonal, gradient),
         }
-        print_rows(f"Stiefel rSGD-M step, {n}×{p}", median_seconds(contenders, rounds=5 if p > 128 else 11))
+        print_rows(f"Stiefel rSGD-M step, {n}×{p}", median_seconds(contenders, rounds=3))
 
 
 def quotient(device):
@@ -77,7 +91,9 @@ def quotient(device):
     contenders = {}
     for name, manifold in manifolds.items():
         optimizer, point = _optimizer(qt.optim.RiemannianSGD, manifold, *problem)
-        optimizer.param_groups[0]["lr"] = 1e-5  # the gradient never changes, and nothing bounds a quotient point
+        optimizer.param_groups[0]["lr"] = (
+            1e-5  # the gradient never changes, and nothing bounds a quotient point
+        )
         contenders[name] = optimizer.step
     print_rows("rSGD-M step, 1024×128", median_seconds(contenders, rounds=15), ours="quotorch's Stiefel")
 
@@ -94,5 +110,8 @@ def plain(device):
         for parameter in parameters:
             parameter.grad = torch.randn_like(parameter)
         name = theirs.__name__
-        contenders = {"quotorch": ours(parameters, **options).step, "torch": theirs(parameters, **options).step}
+        contenders = {
+            "quotorch": ours(parameters, **options).step,
+            "torch": theirs(parameters, **options).step,
+        }
         print_rows(f"{name} step, plain ResNet-18", median_seconds(contenders))

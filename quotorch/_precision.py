@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -22,9 +23,10 @@ def widest(x: Tensor) -> Tensor:
 
 
 def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
+    kind = device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
+    return _NO_CONTEXT
 
 
 def in_working_precision(method: Method) -> Method:

@@ -31,7 +31,9 @@ def write_mnist(raw):
         labels = (np.arange(count) % 10).astype(np.uint8)
         images = np.random.default_rng(0).integers(0, 40, (count, 28, 28), dtype=np.uint8)
         images[np.arange(count), labels] = 255
-        (raw / f"{part}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, count, 28, 28) + images.tobytes())
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4i", 2051, count, 28, 28) + images.tobytes()
+        )
         (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, count) + labels.tobytes())
 
 

@@ -18,7 +18,9 @@ def looped(x, labels, gallery=None, gallery_labels=None):
     rows, wrong = [], 0
     for i, query in enumerate(x.double()):
         distances = (references.double() - query).square().sum(1).tolist()
-        pairs = [(d, classes[j] == labels[i]) for j, d in enumerate(distances) if gallery is not None or j != i]
+        pairs = [
+            (d, classes[j] == labels[i]) for j, d in enumerate(distances) if gallery is not None or j != i
+        ]
         hits = [hit for _, hit in sorted(pairs)]  # at one distance, misses sort first
         wrong += not hits[0]
         if r := sum(hits):
@@ -74,7 +76,9 @@ def test_scores_equal_pytorch_metric_learning():
     names = ("precision_at_1", "mean_average_precision_at_r", "r_precision")
     theirs = AccuracyCalculator(include=names, device=torch.device("cpu")).get_accuracy(x, labels)
     scores = retrieval(x.numpy(), [f"class {label}" for label in labels.tolist()])
-    assert [scores.recall[1], scores.map_at_r, scores.r_precision] == pytest.approx([theirs[n] for n in names])
+    assert [scores.recall[1], scores.map_at_r, scores.r_precision] == pytest.approx(
+        [theirs[n] for n in names]
+    )
 
 
 def test_memory_is_chunked():

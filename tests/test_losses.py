@@ -50,8 +50,11 @@ def test_triplet_equals_a_plain_loop(mining, most, dtype, device, labels, seed):
 
 
 @pytest.mark.parametrize("mining", MININGS)
-def test_triplet_ties_follow_the_definition(mining):
-    x, labels = torch.randint(3, (16, 2)).double(), torch.arange(16) % 3
+@pytest.mark.parametrize("sizes", [(6, 5, 5), (35, 4, 1)], ids=["few positives", "many positives"])
+def test_triplet_ties_follow_the_definition(mining, sizes):
+    labels = torch.arange(3).repeat_interleave(torch.tensor(sizes))[torch.randperm(sum(sizes))]
+    x = torch.randint(3, (len(labels) // 2, 2)).double()
+    x = torch.cat([x, -x])  # a mean of zero, so that centring keeps the ties exact
     close(TripletLoss(margin=1.0, mining=mining)(x, labels), looped_triplets(x, labels, 1.0, mining, None))
 
 
@@ -67,7 +70,9 @@ def test_triplet_equals_pytorch_metric_learning(mining, miner):
     x, labels = torch.randn(90, 5, dtype=torch.float64), torch.randint(8, (90,))
     peer = losses.TripletMarginLoss(0.5, distance=SQUARED, reducer=reducers.MeanReducer())
     theirs = with_gradient(lambda x, labels: peer(x, labels, miner(x, labels)), x, labels)
-    for actual, expected in zip(with_gradient(TripletLoss(margin=0.5, mining=mining), x, labels), theirs, strict=True):
+    for actual, expected in zip(
+        with_gradient(TripletLoss(margin=0.5, mining=mining), x, labels), theirs, strict=True
+    ):
         close(actual, expected)
 
 

@@ -25,7 +25,9 @@ def test_projection_solves_the_sylvester_equation(manifold, case):
     weight = np.linalg.matrix_power(gram, METRICS[manifold.metric])
     # Gᵃ ζᵀL symmetric for ζ = ξ + LΛ, multiplied by G⁻ᵃ on both sides.
     inverse = np.linalg.inv(weight)
-    turn = scipy.linalg.solve_sylvester(inverse @ gram, gram @ inverse, overlap.T @ inverse - inverse @ overlap)
+    turn = scipy.linalg.solve_sylvester(
+        inverse @ gram, gram @ inverse, overlap.T @ inverse - inverse @ overlap
+    )
     close(manifold.proju(x, u), vector + point @ turn, 1e-11)
     close(manifold.inner(x, u, v), np.trace(weight @ vector.T @ v.numpy()), 1e-11)
 

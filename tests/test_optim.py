@@ -117,7 +117,11 @@ def test_training_from_any_representative_gives_the_same_metric(manifold, kind, 
     results = []
     for rotation in (torch.eye(3, dtype=torch.float64), orthonormal(3, 3)):
         x = parameter(start @ rotation.to(device), manifold)
-        descend(kind([x], lr=0.005, **options), lambda x=x: sign * (x @ x.T - target @ target.T).square().sum(), 25)
+        descend(
+            kind([x], lr=0.002, **options),
+            lambda x=x: sign * (x @ x.T - target @ target.T).square().sum(),
+            25,
+        )
         results.append(x @ x.T)
     close(*results, 1e-10)
     assert (results[0] - target @ target.T).norm() < 0.95 * (start @ start.T - target @ target.T).norm()

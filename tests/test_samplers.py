@@ -17,7 +17,9 @@ def flat(batches):
 
 @given(sizes=st.lists(st.integers(3, 40), min_size=4, max_size=15), seed=st.integers(0, 99))
 def test_batches_are_balanced_and_cover_all_that_fits(sizes, seed):
-    labels = np.random.default_rng(seed).permutation([f"c{c}" for c, size in enumerate(sizes) for _ in range(size)])
+    labels = np.random.default_rng(seed).permutation(
+        [f"c{c}" for c, size in enumerate(sizes) for _ in range(size)]
+    )
     sampler = ClassBalancedSampler(labels, classes_per_batch=4, samples_per_class=3, seed=seed)
     batches = list(sampler)
     assert len(batches) == len(sampler)

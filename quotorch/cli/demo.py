@@ -51,7 +51,9 @@ def demo(
 
     title = f"{name}, {split.train.shape[1]} → {recipe.width}"
     click.echo("Drawing t-SNE", err=True)
-    panels = {f"{_TITLES[key]}: {one.knn_error:.2%} error": one.test_embeddings for key, one in results.items()}
+    panels = {
+        f"{_TITLES[key]}: {one.knn_error:.2%} error": one.test_embeddings for key, one in results.items()
+    }
     save_tsne(panels, split.test_labels, picture, title=title)
     if as_json:
         scores = {key: {"knn_error": one.knn_error, "seconds": one.seconds} for key, one in results.items()}

@@ -47,7 +47,9 @@ def mnist(folder: Path) -> Split:
     except (RuntimeError, OSError, ValueError, AssertionError, TypeError, KeyError) as error:
         raw = folder / "MNIST" / "raw"
         if len(list(raw.glob("*-ubyte"))) == 4:
-            raise UserError(f"the MNIST files in {raw} are damaged: delete them to download them again") from error
+            raise UserError(
+                f"the MNIST files in {raw} are damaged: delete them to download them again"
+            ) from error
         raise UserError(
             f"MNIST is not in {folder} and could not be downloaded there: "
             "connect to the internet, or give --data a folder that holds MNIST/raw"

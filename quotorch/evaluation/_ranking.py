@@ -48,7 +48,12 @@ def _float32_products_are_exact(device: torch.device) -> bool:
 
 class _Search:
     def __init__(
-        self, queries: Tensor, labels: Tensor, gallery: Tensor | None, gallery_labels: Tensor, dtype: torch.dtype
+        self,
+        queries: Tensor,
+        labels: Tensor,
+        gallery: Tensor | None,
+        gallery_labels: Tensor,
+        dtype: torch.dtype,
     ) -> None:
         self.queries, self.labels, self.gallery_labels = queries, labels, gallery_labels
         self.leave_one_out = gallery is None

@@ -81,7 +81,11 @@ class _Task:
     """Checked queries and references."""
 
     def __init__(
-        self, embeddings: Embeddings, labels: Labels, gallery: Embeddings | None, gallery_labels: Labels | None
+        self,
+        embeddings: Embeddings,
+        labels: Labels,
+        gallery: Embeddings | None,
+        gallery_labels: Labels | None,
     ) -> None:
         if (gallery is None) != (gallery_labels is None):
             raise ValueError("give both gallery and gallery_labels, or neither")

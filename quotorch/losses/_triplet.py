@@ -19,6 +19,9 @@ from quotorch.losses._pairs import (
     weighted_distance_sum,
 )
 
+# Up to this many positives an anchor, a pass for each is faster than a binary search among them.
+_FEW_POSITIVES = 32
+
 
 class _Counts(NamedTuple):
     positive: Tensor  # (batch, k): the active triplets of each positive in the table
@@ -59,21 +62,27 @@ class TripletLoss(torch.nn.Module):
             x = centered(embeddings)
             distances = squared_distances(x.detach())
             columns, real = positives_of(labels, self.max_positives)
-            # Padding sorts last, and what is no negative is infinitely far.
-            positive, order = distances.gather(1, columns).masked_fill_(~real, torch.inf).sort(1)
+            # Padding, and what is no negative, is infinitely far.
+            positive = torch.where(real, distances.gather(1, columns), torch.inf)
             negative = distances.masked_fill_(labels[:, None] == labels, torch.inf)
             counts = self._mine(positive, negative)
-            weights = counts.negative.neg_().scatter_add_(1, columns.gather(1, order), counts.positive)
+            weights = counts.negative.neg_().scatter_add_(1, columns, counts.positive)
             total = weighted_distance_sum(x, weights) + self.margin * counts.positive.sum()
             return total / counts.triplets.clamp_min(1)
 
     def _mine(self, positive: Tensor, negative: Tensor) -> _Counts:
         if self.mining in ("all", "semihard-all"):
-            return _count_every_negative(positive, negative, self.margin, semihard=self.mining != "all")
+            count = _count_by_comparing if positive.shape[1] <= _FEW_POSITIVES else _count_by_searching
+            per_positive, per_negative = count(positive, negative, self.margin, self.mining != "all")
+            if self.mining == "all":
+                triplets = (positive.isfinite().sum(1) * negative.isfinite().sum(1)).sum()
+                return _Counts(per_positive, per_negative, triplets)
+            return _Counts(per_positive, per_negative, per_positive.sum())
         if self.mining == "hard":
-            last = positive.isfinite().sum(1, keepdim=True) - 1
-            furthest = torch.arange(positive.shape[1], device=positive.device) == last
-            positive = positive.masked_fill(~furthest, torch.inf)
+            furthest = positive.nan_to_num(posinf=-torch.inf).argmax(1, keepdim=True)
+            positive = torch.full_like(positive, torch.inf).scatter_(
+                1, furthest, positive.gather(1, furthest)
+            )
             chosen = negative.argmin(1, keepdim=True).expand_as(positive)
         else:
             ordered, order = negative.sort(1)
@@ -92,16 +101,36 @@ def _count_chosen_negatives(positive: Tensor, negative: Tensor, chosen: Tensor, 
     return _Counts(active, torch.zeros_like(negative).scatter_add_(1, chosen, active), real.sum())
 
 
-def _count_every_negative(positive: Tensor, negative: Tensor, margin: float, *, semihard: bool) -> _Counts:
-    """Among an anchor's sorted positives, those active with a given negative are a run [first, stop)."""
-    sizes = positive.isfinite().sum(1, keepdim=True)
+def _count_by_comparing(
+    positive: Tensor, negative: Tensor, margin: float, semihard: bool
+) -> tuple[Tensor, Tensor]:
+    """Each positive's and each negative's active triplets, by one pass over the negatives a positive."""
+    limits = (positive + margin).nan_to_num_(posinf=-torch.inf)
+    per_positive, per_negative = [], torch.zeros_like(negative)
+    active, beyond = torch.empty_like(negative), torch.empty_like(negative)  # floats compare fastest
+    for distance, limit in zip(positive.split(1, 1), limits.split(1, 1), strict=True):
+        torch.lt(negative, limit, out=active)
+        if semihard:
+            active *= torch.gt(negative, distance, out=beyond)
+        per_negative += active
+        per_positive.append(active.sum(1))
+    return torch.stack(per_positive, 1), per_negative
+
+
+def _count_by_searching(
+    positive: Tensor, negative: Tensor, margin: float, semihard: bool
+) -> tuple[Tensor, Tensor]:
+    """The same counts. Among an anchor's sorted positives, a negative's active ones are a run [first, stop)."""
+    positive, order = positive.sort(1)
     first = torch.searchsorted(positive + margin, negative, right=True)
-    stop = torch.searchsorted(positive, negative) if semihard else sizes.expand_as(first)
+    if semihard:
+        stop = torch.searchsorted(positive, negative)
+    else:
+        stop = positive.isfinite().sum(1, keepdim=True).expand_as(first)
     first = torch.minimum(first, stop, out=first)
     # +1 where a run starts and −1 where it stops: the running sum is each positive's count.
     one = positive.new_ones(()).expand_as(negative)
     edges = positive.new_zeros(len(positive), positive.shape[1] + 1)
     edges = edges.scatter_add(1, first, one) - edges.scatter_add(1, stop, one)
-    per_positive = edges.cumsum(1)[:, :-1]
-    triplets = per_positive.sum() if semihard else (sizes[:, 0] * negative.isfinite().sum(1)).sum()
-    return _Counts(per_positive, torch.sub(stop, first, out=first).to(positive.dtype), triplets)
+    per_positive = torch.empty_like(positive).scatter_(1, order, edges.cumsum(1)[:, :-1])
+    return per_positive, torch.sub(stop, first, out=first).to(positive.dtype)

@@ -2,12 +2,20 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+from scipy.linalg import get_lapack_funcs
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 # Cholesky QR is kept while it amplifies rounding errors by no more than this.
 _MOST_AMPLIFICATION = 8.0
+# BLAS may add up a long, thin product term by term, and so lose digits.
+_LONGEST_SUM = 8192
+_SMALL = 48
+_LAPACK = {
+    np.dtype(kind).itemsize: get_lapack_funcs(("potrf", "trtri", "lange"), dtype=kind) for kind in "fd"
+}
 
 
 def sym(a: Tensor) -> Tensor:
@@ -25,15 +33,46 @@ def add_product_(target: Tensor, left: Tensor, right: Tensor, *, alpha: float = 
     return target.add_(left @ right, alpha=alpha)
 
 
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right, for equal batch shapes, by the shortest way to BLAS."""
+    return torch.mm(left, right) if left.dim() == 2 else left @ right
+
+
+def gram_of(y: Tensor) -> Tensor:
+    if y.shape[-2] <= _LONGEST_SUM:
+        return product(y.mT, y)
+    return torch.stack([rows.mT @ rows for rows in y.split(_LONGEST_SUM, -2)]).sum(0)
+
+
 def inverse_r_factor(y: Tensor) -> Tensor | None:
     """R⁻¹ of y = QR, from the Cholesky factor of yᵀy; None where y R⁻¹ would not be orthonormal enough."""
-    gram = y.mT @ y
+    gram = gram_of(y)
+    if _is_small_host_matrix(gram) and (inverse := _small_inverse_factor(gram.numpy())) is not None:
+        return inverse
+    identity = identity_like(gram)
     r, failed = torch.linalg.cholesky_ex(gram, upper=True)
-    inverse = torch.linalg.solve_triangular(r, identity_like(r), upper=True, left=False)
+    inverse = torch.linalg.solve_triangular(r, identity, upper=True, left=False)
+    if torch.dist(gram, identity).item() < 0.75:  # most steps: every eigenvalue is within 0.75 of 1
+        return inverse
     # Rounding moves yᵀy's entry (i, j) by about ε‖yᵢ‖‖yⱼ‖, and so QᵀQ's (j, j) by ε Σᵢ ‖yᵢ‖² (R⁻¹)ᵢⱼ².
     amplification = gram.diagonal(dim1=-2, dim2=-1).unsqueeze(-2) @ (inverse * inverse)
     safe = amplification.max().item() <= _MOST_AMPLIFICATION and not failed.any()
     return inverse if safe else None
+
+
+def _is_small_host_matrix(a: Tensor) -> bool:
+    plain = type(a) is Tensor and a.is_cpu and not a.requires_grad
+    return plain and a.dim() == 2 and a.shape[0] <= _SMALL and not torch._C._are_functorch_transforms_active()
+
+
+def _small_inverse_factor(gram: np.ndarray) -> Tensor | None:
+    """`inverse_r_factor` by LAPACK directly: at this size, torch's calls cost more than their arithmetic."""
+    factorize, invert, norm = _LAPACK[gram.itemsize]
+    r, failed = factorize(gram)
+    inverse, _ = invert(r, overwrite_c=True)
+    column = norm("1", inverse)
+    safe = not failed and norm("M", gram.T) * column * column <= _MOST_AMPLIFICATION  # an upper bound on it
+    return torch.from_numpy(inverse) if safe else None
 
 
 def householder_q(y: Tensor) -> Tensor:

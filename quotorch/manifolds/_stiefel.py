@@ -16,6 +16,7 @@ from quotorch.manifolds._linalg import (
     identity_like,
     inverse_r_factor,
     polar_factor,
+    product,
     q_factor,
     sym,
 )
@@ -132,8 +133,8 @@ class _StiefelStepper:
         return euclidean
 
     def project_(self, u: Tensor) -> Tensor:
-        overlap = self.x.mT @ u
-        return add_product_(u, self.x, overlap + overlap.mT, alpha=-0.5)
+        overlap = product(self.x.mT, u)
+        return add_product_(u, self.x, torch.add(overlap, overlap.mT), alpha=-0.5)
 
     def mean_square(self, u: Tensor) -> Tensor:
         return (u * u).mean(-1, keepdim=True)

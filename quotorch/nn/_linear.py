@@ -34,7 +34,9 @@ class _ManifoldLinear(torch.nn.Linear):
         super().__init__(in_features, out_features, bias=bias, device=device, dtype=dtype)
         layout = WeightManifold(manifold, self.weight.shape, transposed=out_features <= in_features)
         self.weight = geoopt.ManifoldParameter(self.weight.data, manifold=layout)
-        self.register_parameter("scale", torch.nn.Parameter(self.weight.new_empty(out_features)) if scale else None)
+        self.register_parameter(
+            "scale", torch.nn.Parameter(self.weight.new_empty(out_features)) if scale else None
+        )
         self.reset_parameters()
 
     @torch.no_grad()
@@ -42,7 +44,9 @@ class _ManifoldLinear(torch.nn.Linear):
         """Draw a random orthonormal weight."""
         manifold = getattr(self.weight, "manifold", None)
         if manifold is not None:  # torch's constructor calls this before there is one
-            self._start_at(manifold.random(self.weight.shape, dtype=self.weight.dtype, device=self.weight.device))
+            self._start_at(
+                manifold.random(self.weight.shape, dtype=self.weight.dtype, device=self.weight.device)
+            )
 
     @torch.no_grad()
     def init_pca_(self: Layer, data: Tensor | np.ndarray) -> Layer:
@@ -82,9 +86,13 @@ class QuotientLinear(_ManifoldLinear):
         dtype: torch.dtype | None = None,
     ) -> None:
         if out_features > in_features:
-            raise ValueError(f"a quotient layer cannot widen {in_features} to {out_features}: use StiefelLinear")
+            raise ValueError(
+                f"a quotient layer cannot widen {in_features} to {out_features}: use StiefelLinear"
+            )
         manifold = Quotient(metric=metric)
-        super().__init__(in_features, out_features, manifold, bias=False, scale=False, device=device, dtype=dtype)
+        super().__init__(
+            in_features, out_features, manifold, bias=False, scale=False, device=device, dtype=dtype
+        )
 
 
 class StiefelLinear(_ManifoldLinear):
@@ -106,4 +114,6 @@ class StiefelLinear(_ManifoldLinear):
         dtype: torch.dtype | None = None,
     ) -> None:
         manifold = Stiefel(retraction=retraction)
-        super().__init__(in_features, out_features, manifold, bias=bias, scale=scale, device=device, dtype=dtype)
+        super().__init__(
+            in_features, out_features, manifold, bias=bias, scale=scale, device=device, dtype=dtype
+        )

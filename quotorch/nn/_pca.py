@@ -11,7 +11,9 @@ def principal_directions(data: Tensor | np.ndarray, width: int, count: int) -> T
     """The ``count`` directions of largest variance of (samples, width) data, as orthonormal rows."""
     data = torch.as_tensor(data).detach()
     if data.dim() != 2 or data.shape[1] != width:
-        raise ValueError(f"data has shape {tuple(data.shape)}: give the layer's inputs, as (samples, {width})")
+        raise ValueError(
+            f"data has shape {tuple(data.shape)}: give the layer's inputs, as (samples, {width})"
+        )
     if count > width:
         raise ValueError(f"{width} features have no {count} principal directions: use a layer that narrows")
     if len(data) < max(count, 2):

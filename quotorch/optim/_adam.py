@@ -52,7 +52,7 @@ class RiemannianAdam(Riemannian, torch.optim.Adam):  # type: ignore[misc]
     def _update(self, point: Point, group: Group) -> None:
         stepper, decay, decoupled = point.stepper, group["weight_decay"], group["decoupled_weight_decay"]
         beta1, beta2 = map(float, group["betas"])
-        count = float(point.state["step"]) + 1
+        count = point.count_step()
         gradient = stepper.project_(descent_gradient(point, group, decay=0 if decoupled else decay).clone())
 
         mean = stepper.project_(point.vector("exp_avg")).lerp_(gradient, 1 - beta1)

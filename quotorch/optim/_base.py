@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from quotorch._checks import check_positive
 from quotorch._precision import no_autocast, working_dtype
@@ -63,27 +64,48 @@ class Riemannian(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Move every parameter that has a gradient, and return the closure's loss."""
+        # torch's wrapper for hooks and the profiler takes a fifth of a small step: skip it if idle.
+        if self._is_watched():
+            return _watched_step(self) if closure is None else _watched_step(self, closure)
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _is_watched(self) -> bool:
+        return bool(
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd.profiler._is_profiler_enabled
+        )
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
-            self._step_on_manifolds()
-            self._torch_step()
+        any_plain = False
+        with torch.set_grad_enabled(False):
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    if not _has_manifold(parameter):
+                        any_plain = True
+                    elif parameter.grad is not None:
+                        self._step_on_manifold(parameter, group)
+            if any_plain:
+                self._torch_step()
         return loss
 
     def _init_group(self, group: Group, *lists: Any) -> Any:
         plain = [parameter for parameter in group["params"] if not _has_manifold(parameter)]
         return super()._init_group({**group, "params": plain}, *lists)  # type: ignore[misc]
 
-    def _step_on_manifolds(self) -> None:
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if _has_manifold(parameter) and parameter.grad is not None:
-                    with no_autocast(parameter.device):
-                        point = Point(parameter, self.state[parameter])
-                        self._update(point, group)
-                        point.store()
+    def _step_on_manifold(self, parameter: Tensor, group: Group) -> None:
+        with no_autocast(parameter.device):
+            point = Point(parameter, self.state[parameter])
+            self._update(point, group)
+            point.store()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -96,6 +118,9 @@ class Riemannian(torch.optim.Optimizer):
                     if name != "step" and isinstance(saved, Tensor):
                         dtype = working_dtype(parameter.dtype)
                         self.state[parameter][name] = saved.to(parameter.device, dtype, copy=True)
+
+
+_watched_step = torch.optim.Optimizer.profile_hook_step(Riemannian._step)
 
 
 def descent_gradient(point: Point, group: Group, *, decay: float, projected: bool = False) -> Tensor:

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quotorch._precision import working_dtype
 from quotorch.optim._stepper import stepper_at
 
 
@@ -13,18 +12,19 @@ class Point:
     """Undoes what stands between a parameter and its matrix: torch's weight layout, and 16-bit storage."""
 
     def __init__(self, parameter: Tensor, state: dict[str, Any]) -> None:
-        assert parameter.grad is not None
+        grad = parameter.grad
+        assert grad is not None
         self.state = state
         self._parameter = parameter
         manifold = parameter.manifold  # type: ignore[attr-defined]
         self._layout = manifold if hasattr(type(manifold), "to_matrix") else None
         self.manifold = manifold if self._layout is None else manifold.base
-        self.x = self._load(parameter)
-        self.grad = self._load(parameter.grad.to_dense())
-        if "step" not in state:
+        self.x = self._load(parameter.detach())
+        self.grad = self._load(grad.to_dense() if grad.is_sparse else grad)
+        if not state:
             self._start_on_manifold()
-            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-        if self.x.dtype != parameter.dtype:
+        self._narrow = parameter.itemsize < 4
+        if self._narrow:
             self.x += self.vector("rounding")
         self.stepper = stepper_at(self.manifold, self.x)
 
@@ -40,12 +40,17 @@ class Point:
             self.state[name] = torch.zeros_like(like)
         return self.state[name]
 
+    def count_step(self) -> float:
+        """This step's number, from 1."""
+        if "step" not in self.state:
+            self.state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+        return float(self.state["step"].add_(1))
+
     def store(self) -> None:
         """Write the moved point to the parameter, unless it was moved in place."""
-        self.state["step"] += 1
         if self.x.data_ptr() != self._parameter.data_ptr():
             self._parameter.copy_(self._as_weight(self.x))
-        if self.x.dtype != self._parameter.dtype:
+        if self._narrow:
             # Steps below a 16-bit weight's resolution would vanish: keep what rounding took.
             torch.sub(self.x, self._load(self._parameter), out=self.vector("rounding"))
 
@@ -55,7 +60,7 @@ class Point:
             self.x.copy_(self.manifold.projx(self.x))
 
     def _load(self, weight: Tensor) -> Tensor:
-        return self._as_matrix(weight.to(working_dtype(weight.dtype)))
+        return self._as_matrix(weight.float() if weight.itemsize < 4 else weight)
 
     def _as_matrix(self, weight: Tensor) -> Tensor:
         return weight if self._layout is None else self._layout.to_matrix(weight)

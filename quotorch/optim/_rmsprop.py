@@ -42,6 +42,7 @@ class RiemannianRMSprop(Riemannian, torch.optim.RMSprop):  # type: ignore[misc]
 
     def _update(self, point: Point, group: Group) -> None:
         stepper, forgetting = point.stepper, 1 - group["alpha"]
+        point.count_step()
         gradient = stepper.project_(descent_gradient(point, group, decay=group["weight_decay"]).clone())
         square = stepper.mean_square(gradient)
         variance = point.moment("square_avg", square).lerp_(square, forgetting)

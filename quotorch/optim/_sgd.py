@@ -68,6 +68,7 @@ class RiemannianSGD(Riemannian, torch.optim.SGD):  # type: ignore[misc]
         projected = group["gradient"] == "projected"
         gradient = descent_gradient(point, group, decay=group["weight_decay"], projected=projected)
         if momentum == 0:
+            point.state.setdefault("momentum_buffer", None)  # an empty state means a first step
             stepper.move_(stepper.project_(gradient.clone()), -lr)
             return
         dampened = group["dampening"] != 0 and point.state.get("momentum_buffer") is not None

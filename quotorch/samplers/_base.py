@@ -20,7 +20,9 @@ class SeededSampler(torch.utils.data.Sampler[list[int]]):
             world_size = torch.distributed.get_world_size() if distributed else 1
         check_count("world_size", world_size)
         if rank is None and world_size > 1 and not distributed:
-            raise ValueError(f"world_size is {world_size} outside torch.distributed: give this process's rank")
+            raise ValueError(
+                f"world_size is {world_size} outside torch.distributed: give this process's rank"
+            )
         if rank is None:
             rank = torch.distributed.get_rank() if world_size > 1 else 0
         check_count("rank", rank, least=0)

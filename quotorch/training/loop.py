@@ -79,7 +79,9 @@ def _check_health(epoch: int, loss: float, embeddings: Tensor) -> None:
         raise UserError(f"training diverged in epoch {epoch}, with a loss of {loss}: lower the learning rate")
     spread = (embeddings - embeddings.mean(0)).norm()
     if spread <= 1e-4 * embeddings.norm():
-        message = "the embeddings have collapsed to one point: lower the learning rate, or mine easier triplets"
+        message = (
+            "the embeddings have collapsed to one point: lower the learning rate, or mine easier triplets"
+        )
         warnings.warn(message, TrainingWarning, stacklevel=1)
     elif loss == 0:
         message = "the loss was zero for a whole epoch: no batch had a positive pair, or every margin is met"
