@@ -90,7 +90,7 @@ def quotient(device):
         manifolds[f"quotient, {metric}"] = qt.manifolds.Quotient(metric=metric)
     contenders = {}
     for name, manifold in manifolds.items():
-        optimizer, point = _optimizer(qt.optim.RiemannianSGD, manifold, *problem)
+        optimizer, _ = _optimizer(qt.optim.RiemannianSGD, manifold, *problem)
         optimizer.param_groups[0]["lr"] = (
             1e-5  # the gradient never changes, and nothing bounds a quotient point
         )

@@ -99,11 +99,11 @@ class TestEveryManifold:
         close(x @ x.T, target, 5e-3)
 
     def test_bad_points_are_explained(self, manifold):
-        with pytest.raises(ValueError, match="p = 8 exceeds n = 3.*transpose"):
+        with pytest.raises(ValueError, match=r"p = 8 exceeds n = 3.*transpose"):
             geoopt.ManifoldParameter(torch.randn(3, 8), manifold=manifold)
         deficient = torch.randn(8, 2) @ torch.randn(2, 3)
         for check in (manifold.projx, manifold.assert_check_point_on_manifold):
-            with pytest.raises(ValueError, match="rank 2 for p = 3.*random"):
+            with pytest.raises(ValueError, match=r"rank 2 for p = 3.*random"):
                 check(deficient)
             with pytest.raises(ValueError, match="NaN"):
                 check(torch.full((8, 3), torch.nan))
@@ -168,7 +168,7 @@ def test_stiefel_steps_of_any_length_stay_orthonormal(manifold, dtype, device, l
 
 
 def test_unknown_options_list_the_choices():
-    with pytest.raises(ValueError, match="'bures'.*'preconditioned'"):
+    with pytest.raises(ValueError, match=r"'bures'.*'preconditioned'"):
         qt.manifolds.Quotient(metric="bures")
-    with pytest.raises(ValueError, match="'svd'.*'cayley'"):
+    with pytest.raises(ValueError, match=r"'svd'.*'cayley'"):
         qt.manifolds.Stiefel(retraction="svd")

@@ -1,5 +1,6 @@
 """The `quotorch` command."""
 
+import sys
 import warnings
 from typing import Any
 
@@ -26,7 +27,7 @@ class _Commands(click.Group):
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    tqdm.write(f"Warning: {message}", file=click.get_text_stream("stderr"))
+    tqdm.write(f"Warning: {message}", file=sys.stderr)
 
 
 @click.group(cls=_Commands, commands=[demo], context_settings={"help_option_names": ["-h", "--help"]})

@@ -120,7 +120,7 @@ def _count_by_comparing(
 def _count_by_searching(
     positive: Tensor, negative: Tensor, margin: float, semihard: bool
 ) -> tuple[Tensor, Tensor]:
-    """The same counts. Among an anchor's sorted positives, a negative's active ones are a run [first, stop)."""
+    """The same counts. Of an anchor's sorted positives, a negative's active ones are a run [first, stop)."""
     positive, order = positive.sort(1)
     first = torch.searchsorted(positive + margin, negative, right=True)
     if semihard:

@@ -66,7 +66,7 @@ class _ManifoldLinear(torch.nn.Linear):
         return torch.nn.functional.linear(input, weight, self.bias)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, {self.weight.manifold.extra_repr()}"
+        return f"{super().extra_repr()}, {self.weight.manifold.extra_repr()}"  # type: ignore[attr-defined]
 
 
 class QuotientLinear(_ManifoldLinear):

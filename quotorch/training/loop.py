@@ -54,7 +54,7 @@ def train_epochs(
     scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
     label: str | None = None,
 ) -> Iterator[Epoch]:
-    """Train, and yield after each epoch. The scheduler steps with each batch. A label shows a progress bar."""
+    """Train, and yield after each epoch. The scheduler steps each batch. A label shows a progress bar."""
     with tqdm(total=epochs * len(batches), desc=label, disable=label is None, unit="step") as bar:
         for number in range(1, epochs + 1):
             objective.train()
