@@ -69,3 +69,43 @@ def cases(draw):
     p = draw(st.one_of(st.just(1), st.just(n), st.integers(1, n)))
     batch = draw(st.sampled_from([(), (3,), (2, 2)]))
     return Case((*batch, n, p), draw(st.integers(0, 2**31)))
+
+
+def small_model(**factory):
+    """Every kind of constrained weight among plain ones. It takes (batch, 2, 5, 5)."""
+    nn = torch.nn
+    return nn.Sequential(
+        qt.nn.constrain(nn.Conv2d(2, 4, 3, **factory), qt.manifolds.Stiefel()),
+        nn.Tanh(),
+        qt.nn.StiefelConv2d(4, 6, 2, groups=2, **factory),
+        nn.Flatten(),
+        nn.Linear(24, 10, **factory),
+        qt.nn.StiefelLinear(10, 8, bias=True, **factory),
+        qt.nn.QuotientLinear(8, 3, **factory),
+    )
+
+
+def small_batch(size=12, seed=0):
+    inputs = torch.randn(size, 2, 5, 5, generator=torch.Generator().manual_seed(seed))
+    return inputs, torch.arange(size) % 3
+
+
+def model_drift(model):
+    """The worst drift of `small_model`'s three Stiefel weights, reshaped here and not by the library."""
+    first, grouped, linear = (model[index].weight for index in (0, 2, 5))
+    return max(drift(first.reshape(4, 18)), drift(grouped.reshape(2, 3, 8)), drift(linear))
+
+
+def train(model, optimizer, steps=3):
+    weight = next(model.parameters())
+    for step in range(steps):
+        inputs, labels = small_batch(seed=step)
+        optimizer.zero_grad()
+        qt.losses.NCALoss()(model(inputs.to(weight.device, weight.dtype)), labels).backward()
+        optimizer.step()
+    return model
+
+
+def same_weights(model, other, tolerance=None):
+    for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
+        close(ours, theirs, tolerance)

@@ -26,3 +26,11 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_each_row_of_the_compatibility_tables_names_a_test():
+    source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/test_*.py"))
+    page = (ROOT / "docs/compatibility.md").read_text(encoding="utf-8")
+    named = re.findall(r"^\| (?!what ).*\| `?(\w*)`? \|$", page, flags=re.M)
+    assert len(named) == page.count("\n| ") - page.count("\n| what ")
+    assert [name for name in named if f"def {name}(" not in source] == []

@@ -52,7 +52,7 @@ def test_a_stiefel_layer_may_widen_and_a_quotient_layer_may_not():
     layer(torch.randn(5, 3)).square().sum().backward()
     qt.optim.RiemannianSGD(layer.parameters(), lr=0.1).step()
     assert drift(layer.weight) < 1e-6
-    with pytest.raises(ValueError, match="cannot widen 3 to 8"):
+    with pytest.raises(ValueError, match=r"cannot widen.* 3 to 8"):
         qt.nn.QuotientLinear(3, 8)
 
 

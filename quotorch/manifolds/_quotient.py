@@ -93,6 +93,11 @@ class Quotient(TallMatrices):
         self._require_euclidean("dist")
         return torch.linalg.vector_norm(self.logmap(x, y), dim=(-2, -1), keepdim=keepdim)
 
+    @in_working_precision
+    def blend(self, x: Tensor, y: Tensor, weight: float) -> Tensor:
+        """(1 − weight)·x + weight·y, with y turned into x's frame first: x and −x must not cancel."""
+        return x.lerp(y @ polar_factor(y.mT @ x), weight)
+
     def stepper(self, x: Tensor) -> "_QuotientStepper":
         """The in-place geometry of one optimizer step from ``x``."""
         return _QuotientStepper(x, self._exponent)

@@ -84,6 +84,11 @@ class Stiefel(TallMatrices):
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         raise NotImplementedError("Stiefel has no exact logarithm: proju(x, y − x) is one to first order")
 
+    @in_working_precision
+    def blend(self, x: Tensor, y: Tensor, weight: float) -> Tensor:
+        """The point nearest to (1 − weight)·x + weight·y."""
+        return q_factor(polar_factor(x.lerp(y, weight)))
+
     def stepper(self, x: Tensor) -> "_StiefelStepper":
         """The in-place geometry of one optimizer step from ``x``."""
         return _StiefelStepper(self, x)

@@ -15,22 +15,43 @@ class WeightManifold(geoopt.Manifold):
     """The weights of one shape whose matrix lies on ``base``.
 
     A weight (rows, ...) is the matrix rows × rest, cut into ``groups`` blocks of rows, and
-    transposed if ``transposed``. Every method takes and returns tensors shaped like the weight.
+    transposed if ``transposed``; by default, if that makes a matrix tall. Every method takes and
+    returns tensors shaped like the weight. ``label`` names the weight in messages.
     """
 
     def __init__(
-        self, base: geoopt.Manifold, shape: Sequence[int], *, transposed: bool, groups: int = 1
+        self,
+        base: geoopt.Manifold,
+        shape: Sequence[int],
+        *,
+        transposed: bool | None = None,
+        groups: int = 1,
+        label: str = "the weight",
     ) -> None:
         super().__init__()
         self.base = base
         self.shape = tuple(shape)
-        self.transposed = transposed
         self.groups = groups
+        self.label = label
         self.name = base.name
         self.ndim = len(self.shape)
         self.reversible = base.reversible
         block = (self.shape[0] // groups, math.prod(self.shape[1:]))
         self._blocks = block if groups == 1 else (groups, *block)
+        self._fixed_side = transposed
+        self.transposed = base.ndim == 2 and block[0] <= block[1] if transposed is None else transposed
+
+    def resized(self, shape: Sequence[int]) -> "WeightManifold":
+        """The same constraint on a weight of another shape."""
+        if len(shape) < 2 or shape[0] % self.groups:
+            raise ValueError(
+                f"{self.label} is constrained to {self}, and cannot take the shape {tuple(shape)}"
+            )
+        other = WeightManifold(
+            self.base, shape, transposed=self._fixed_side, groups=self.groups, label=self.label
+        )
+        other._assert_check_shape(shape, self.label)
+        return other
 
     def to_matrix(self, weight: Tensor) -> Tensor:
         """The weight as ``base`` sees it: a view wherever its memory layout allows one."""

@@ -2,71 +2,39 @@
 
 from typing import TypeVar
 
-import geoopt
 import numpy as np
 import torch
 from torch import Tensor
 
 from quotorch._checks import check_count
+from quotorch._precision import widest
 from quotorch.manifolds import Quotient, Stiefel
-from quotorch.manifolds._weights import WeightManifold
+from quotorch.nn._layer import ManifoldLayer
 from quotorch.nn._pca import principal_directions
 
 Layer = TypeVar("Layer", bound="_ManifoldLinear")
 
 
-class _ManifoldLinear(torch.nn.Linear):
-    scale: torch.nn.Parameter | None
-
+class _ManifoldLinear(ManifoldLayer, torch.nn.Linear):  # type: ignore[misc]
     def __init__(
         self,
         in_features: int,
         out_features: int,
-        manifold: geoopt.Manifold,
-        *,
         bias: bool,
-        scale: bool,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
         check_count("in_features", in_features)
         check_count("out_features", out_features)
-        super().__init__(in_features, out_features, bias=bias, device=device, dtype=dtype)
-        layout = WeightManifold(manifold, self.weight.shape, transposed=out_features <= in_features)
-        self.weight = geoopt.ManifoldParameter(self.weight.data, manifold=layout)
-        self.register_parameter(
-            "scale", torch.nn.Parameter(self.weight.new_empty(out_features)) if scale else None
-        )
-        self.reset_parameters()
+        super().__init__(in_features, out_features, bias, device, dtype)
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Draw a random orthonormal weight."""
-        manifold = getattr(self.weight, "manifold", None)
-        if manifold is not None:  # torch's constructor calls this before there is one
-            self._start_at(
-                manifold.random(self.weight.shape, dtype=self.weight.dtype, device=self.weight.device)
-            )
-
-    @torch.no_grad()
     def init_pca_(self: Layer, data: Tensor | np.ndarray) -> Layer:
         """Start as the projection on the principal directions of (samples, in_features) data."""
         self._start_at(principal_directions(data, self.in_features, self.out_features))
         return self
 
-    def _start_at(self, weight: Tensor) -> None:
-        self.weight.copy_(weight)
-        if self.scale is not None:
-            self.scale.fill_(1)
-        if self.bias is not None:
-            self.bias.zero_()
-
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight if self.scale is None else self.scale[:, None] * self.weight
-        return torch.nn.functional.linear(input, weight, self.bias)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, {self.weight.manifold.extra_repr()}"  # type: ignore[attr-defined]
+        return torch.nn.functional.linear(input, self._scaled_weight(), self.bias)
 
 
 class QuotientLinear(_ManifoldLinear):
@@ -85,14 +53,8 @@ class QuotientLinear(_ManifoldLinear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if out_features > in_features:
-            raise ValueError(
-                f"a quotient layer cannot widen {in_features} to {out_features}: use StiefelLinear"
-            )
-        manifold = Quotient(metric=metric)
-        super().__init__(
-            in_features, out_features, manifold, bias=False, scale=False, device=device, dtype=dtype
-        )
+        super().__init__(in_features, out_features, False, device, dtype)
+        self._constrain(Quotient(metric=metric), scale=False)
 
 
 class StiefelLinear(_ManifoldLinear):
@@ -113,7 +75,37 @@ class StiefelLinear(_ManifoldLinear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        manifold = Stiefel(retraction=retraction)
-        super().__init__(
-            in_features, out_features, manifold, bias=bias, scale=scale, device=device, dtype=dtype
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._constrain(Stiefel(retraction=retraction), scale=scale)
+
+    @classmethod
+    @torch.no_grad()
+    def from_linear(cls, linear: torch.nn.Linear, *, retraction: str = "qr") -> "StiefelLinear":
+        """A layer whose outputs are ``linear``'s, rotated: all distances and inner products are kept.
+
+        With W = A S Vᵀ, the weight is Vᵀ, the scale S, and the bias Aᵀb.
+        """
+        if not isinstance(linear, torch.nn.Linear):
+            raise TypeError(f"from_linear takes a torch.nn.Linear, not a {type(linear).__name__}")
+        weight = linear._scaled_weight() if isinstance(linear, ManifoldLayer) else linear.weight
+        if not weight.isfinite().all():
+            raise ValueError(
+                "the layer's weight holds NaN or infinity: convert a checkpoint from before that"
+            )
+        layer = torch.nn.utils.skip_init(
+            cls,
+            *weight.shape[::-1],
+            bias=linear.bias is not None,
+            retraction=retraction,
+            device=weight.device,
+            dtype=weight.dtype,
         )
+        left, singular, right = torch.linalg.svd(widest(weight), full_matrices=False)
+        rank = len(singular)  # a layer that widens gets rows of zeros after these
+        layer._start_at(torch.nn.functional.pad(right, (0, 0, 0, len(weight) - rank)))
+        layer.scale[:rank] = singular
+        if linear.bias is not None:
+            bias = widest(linear.bias)
+            layer.bias[:rank] = left.T @ bias
+            layer.bias[rank : rank + 1] = (bias - left @ (left.T @ bias)).norm()
+        return layer.train(linear.training)

@@ -75,7 +75,7 @@ class Riemannian(torch.optim.Optimizer):
         return bool(
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
+            or len(_global_optimizer_pre_hooks) > 1  # one is `warn_of_ignored_manifolds`
             or _global_optimizer_post_hooks
             or torch.autograd.profiler._is_profiler_enabled
         )
@@ -85,15 +85,11 @@ class Riemannian(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        any_plain = False
-        with torch.set_grad_enabled(False):
-            for group in self.param_groups:
-                for parameter in group["params"]:
-                    if not _has_manifold(parameter):
-                        any_plain = True
-                    elif parameter.grad is not None:
-                        self._step_on_manifold(parameter, group)
-            if any_plain:
+        on_manifolds = (
+            _eager_step_on_manifolds if torch.compiler.is_compiling() else Riemannian._step_on_manifolds
+        )
+        if on_manifolds(self):
+            with torch.no_grad():
                 self._torch_step()
         return loss
 
@@ -101,11 +97,20 @@ class Riemannian(torch.optim.Optimizer):
         plain = [parameter for parameter in group["params"] if not _has_manifold(parameter)]
         return super()._init_group({**group, "params": plain}, *lists)  # type: ignore[misc]
 
-    def _step_on_manifold(self, parameter: Tensor, group: Group) -> None:
-        with no_autocast(parameter.device):
-            point = Point(parameter, self.state[parameter])
-            self._update(point, group)
-            point.store()
+    def _step_on_manifolds(self) -> bool:
+        """Move the manifold parameters, and tell whether there are plain ones."""
+        any_plain = False
+        with torch.set_grad_enabled(False):
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    if not _has_manifold(parameter):
+                        any_plain = True
+                    elif parameter.grad is not None:
+                        with no_autocast(parameter.device):
+                            point = Point(parameter, self.state[parameter], group["lr"])
+                            self._update(point, group)
+                            point.store()
+        return any_plain
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -121,6 +126,7 @@ class Riemannian(torch.optim.Optimizer):
 
 
 _watched_step = torch.optim.Optimizer.profile_hook_step(Riemannian._step)
+_eager_step_on_manifolds = torch._disable_dynamo(Riemannian._step_on_manifolds)
 
 
 def descent_gradient(point: Point, group: Group, *, decay: float, projected: bool = False) -> Tensor:

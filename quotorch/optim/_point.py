@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quotorch._sharding import is_sharded, whole, write_
 from quotorch.optim._stepper import stepper_at
 
 
 class Point:
-    """Undoes what stands between a parameter and its matrix: torch's weight layout, and 16-bit storage."""
+    """Undoes what stands between a parameter and its matrix: torch's layout, shards and 16-bit storage."""
 
-    def __init__(self, parameter: Tensor, state: dict[str, Any]) -> None:
+    def __init__(self, parameter: Tensor, state: dict[str, Any], lr: float) -> None:
         grad = parameter.grad
         assert grad is not None
         self.state = state
@@ -19,10 +20,11 @@ class Point:
         manifold = parameter.manifold  # type: ignore[attr-defined]
         self._layout = manifold if hasattr(type(manifold), "to_matrix") else None
         self.manifold = manifold if self._layout is None else manifold.base
+        self._sharded = is_sharded(parameter)
         self.x = self._load(parameter.detach())
         self.grad = self._load(grad.to_dense() if grad.is_sparse else grad)
         if not state:
-            self._start_on_manifold()
+            self._start_on_manifold(lr)
         self._narrow = parameter.itemsize < 4
         if self._narrow:
             self.x += self.vector("rounding")
@@ -32,12 +34,17 @@ class Point:
         """A vector of the optimizer's state, zero at first. It is stored in the parameter's shape."""
         if self.state.get(name) is None:
             self.state[name] = self._as_weight(torch.zeros_like(self.x))
+        elif self._layout is not None and not self.state[name].is_contiguous():
+            self.state[name] = self.state[name].contiguous()  # or its matrix would be a copy
         return self._as_matrix(self.state[name])
 
     def moment(self, name: str, like: Tensor) -> Tensor:
         """A second moment of the optimizer's state, zero at first."""
         if name not in self.state:
             self.state[name] = torch.zeros_like(like)
+        elif self.state[name].shape != like.shape:  # from torch's optimizer, which has one for each entry
+            entries = self._as_matrix(self.state[name])
+            self.state[name] = entries.sum_to_size(like.shape) * (like.numel() / entries.numel())
         return self.state[name]
 
     def count_step(self) -> float:
@@ -48,18 +55,29 @@ class Point:
 
     def store(self) -> None:
         """Write the moved point to the parameter, unless it was moved in place."""
-        if self.x.data_ptr() != self._parameter.data_ptr():
+        if self._sharded:
+            write_(self._parameter, self._as_weight(self.x), ranks_agree=True)
+        elif self.x.data_ptr() != self._parameter.data_ptr():
             self._parameter.copy_(self._as_weight(self.x))
         if self._narrow:
             # Steps below a 16-bit weight's resolution would vanish: keep what rounding took.
-            torch.sub(self.x, self._load(self._parameter), out=self.vector("rounding"))
+            torch.sub(self.x, self.x.to(self._parameter.dtype), out=self.vector("rounding"))
 
-    def _start_on_manifold(self) -> None:
+    def _start_on_manifold(self, lr: float) -> None:
         """Off its manifold, a point would get a wrong projection, and momentum would remember it."""
-        if not self.manifold.check_point_on_manifold(self.x):
+        if self.manifold.check_point_on_manifold(self.x):
+            return
+        try:
             self.x.copy_(self.manifold.projx(self.x))
+        except ValueError as error:
+            # torch's distributed checkpoints build the state by a step of rate 0, before weights are loaded.
+            if lr != 0:
+                name = getattr(self._layout, "label", f"a parameter of shape {tuple(self.x.shape)}")
+                raise ValueError(f"{name} cannot be trained on {self.manifold}: {error}") from error
 
     def _load(self, weight: Tensor) -> Tensor:
+        if self._sharded:  # every rank takes the whole step, and keeps its own part
+            weight = whole(weight)
         return self._as_matrix(weight.float() if weight.itemsize < 4 else weight)
 
     def _as_matrix(self, weight: Tensor) -> Tensor:

@@ -1,0 +1,25 @@
+"""Weights that FSDP2 or tensor parallelism has cut up, seen whole. Every rank must make the same calls."""
+
+import torch
+from torch import Tensor
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+@torch.no_grad()
+def write_(target: Tensor, value: Tensor, *, ranks_agree: bool = False) -> None:
+    """Copy a whole ``value`` into ``target``. Unless the ranks agree on it, the first one's counts."""
+    if is_sharded(target):
+        from torch.distributed.tensor import distribute_tensor
+
+        mesh, placements = target.device_mesh, target.placements  # type: ignore[attr-defined]
+        value = distribute_tensor(
+            value.contiguous(), mesh, placements, src_data_rank=None if ranks_agree else 0
+        )
+    target.copy_(value)

@@ -1,0 +1,141 @@
+"""Put a weight of any module on a manifold, and take a model off its manifolds again."""
+
+import copy
+from typing import TypeVar
+
+import geoopt
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from quotorch._precision import widest
+from quotorch._sharding import whole, write_
+from quotorch.manifolds import Quotient
+from quotorch.manifolds._weights import WeightManifold
+from quotorch.nn._ownership import disown, own
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+# Their weights are (outputs, inputs...), and the quotient's rotations act on the outputs.
+_OUTPUTS_FIRST = (nn.Linear, nn.Bilinear, _ConvNd, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
+
+
+def constrain(module: AnyModule, manifold: geoopt.Manifold, *, name: str = "weight") -> AnyModule:
+    """Move a weight to its nearest point on ``manifold``, and make it a `geoopt.ManifoldParameter`.
+
+    The weight keeps its shape, its ``state_dict`` key and its ties. Its matrix is its first
+    dimension by all the others, one for each group of a convolution, and one each for the query,
+    key and value in attention's ``in_proj_weight``. Stiefel makes the shorter side orthonormal.
+
+    Args:
+        name: the parameter, which may lie deeper, as in ``"encoder.fc.weight"``.
+    """
+    if not isinstance(manifold, geoopt.Manifold):
+        raise TypeError(f"manifold is {manifold!r}: give an instance, such as quotorch.manifolds.Stiefel()")
+    path, _, leaf = name.rpartition(".")
+    owner, weight = _find(module, path, leaf)
+    label = f"{name} of {type(module).__name__}" if path else describe(owner, leaf)
+    layout = layout_of(
+        owner, leaf, manifold.base if isinstance(manifold, WeightManifold) else manifold, label
+    )
+    if not weight.is_meta:
+        _move_to_nearest_point(weight, layout)
+    for holder in module.modules():
+        for key in [key for key, value in holder._parameters.items() if value is weight]:
+            own(holder, key, layout)
+            holder._parameters[key] = weight
+    return module
+
+
+def release(model: AnyModule) -> AnyModule:
+    """A copy of ``model`` in stock torch modules and plain parameters, with the same outputs."""
+    if any(hasattr(parameter, "full_tensor") for parameter in model.parameters()):
+        raise ValueError(
+            "the model is sharded: load its full state dict into an unsharded one, and release that"
+        )
+    plain = copy.deepcopy(model)
+    for module in plain.modules():
+        disown(module)
+    for parameter in plain.parameters():
+        if isinstance(parameter, geoopt.ManifoldParameter):
+            parameter.__class__ = nn.Parameter
+            del parameter.manifold
+    for module in plain.modules():
+        if hasattr(type(module), "_become_stock"):
+            module._become_stock()  # type: ignore[operator]
+    return plain
+
+
+def describe(module: nn.Module, name: str) -> str:
+    return f"{name} {tuple(getattr(module, name).shape)} of {type(module).__name__}"
+
+
+def layout_of(module: nn.Module, name: str, manifold: geoopt.Manifold, label: str) -> WeightManifold:
+    shape = getattr(module, name).shape
+    if len(shape) < 2 or 0 in shape:
+        raise ValueError(f"{label} is no matrix: constrain a weight with two dimensions or more")
+    groups = module.groups if isinstance(module, _ConvNd) else 1
+    if isinstance(module, nn.MultiheadAttention) and name == "in_proj_weight":
+        groups = 3
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+        raise ValueError(
+            f"{label} is rescaled in place by max_norm, which breaks a constraint: drop max_norm"
+        )
+    transposed = None
+    if isinstance(manifold, Quotient):
+        transposed = _quotient_side(module, shape[0] // groups, shape[1:].numel(), label)
+    layout = WeightManifold(manifold, shape, transposed=transposed, groups=groups, label=label)
+    layout._assert_check_shape(shape, label)
+    return layout
+
+
+def _quotient_side(module: nn.Module, rows: int, columns: int, label: str) -> bool | None:
+    """Whether the rotated side, which must be the shorter, is the rows. None if nothing says which it is."""
+    if isinstance(module, _ConvNd) and module.transposed:
+        raise ValueError(f"{label} mixes outputs and kernel on one side, so it has no quotient: use Stiefel")
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        inputs, outputs = rows, columns
+    elif isinstance(module, _OUTPUTS_FIRST):
+        inputs, outputs = columns, rows
+    else:
+        return None
+    if outputs > inputs:
+        raise ValueError(
+            f"a quotient layer cannot widen, and {label} maps {inputs} to {outputs}: use Stiefel"
+        )
+    return isinstance(module, _OUTPUTS_FIRST)
+
+
+def _find(module: nn.Module, path: str, leaf: str) -> tuple[nn.Module, nn.Parameter]:
+    owner = dict(module.named_modules(remove_duplicate=False)).get(path)
+    weight = None if owner is None else owner._parameters.get(leaf)
+    if owner is None or weight is None:
+        names = [key for key, p in module.named_parameters() if nn.parameter.is_lazy(p) or p.dim() > 1]
+        listed = ", ".join(names[:6]) + (", …" if len(names) > 6 else "")
+        remedy = f"give name= one of {listed}" if names else "it has no matrix to constrain"
+        raise ValueError(
+            f"{type(module).__name__} has no parameter {path + '.' * bool(path) + leaf!r}: {remedy}"
+        )
+    if nn.parameter.is_lazy(weight):
+        raise ValueError(f"{type(owner).__name__} has no shape yet: run one forward pass first")
+    if not weight.is_floating_point():
+        raise ValueError(
+            f"{describe(owner, leaf)} has dtype {weight.dtype}: constrain a real floating-point weight"
+        )
+    return owner, weight
+
+
+@torch.no_grad()
+def _move_to_nearest_point(weight: Tensor, layout: WeightManifold) -> None:
+    point = whole(weight.detach())
+    if layout.check_point_on_manifold(point):
+        return
+    try:
+        # In float64, where a pretrained layer's nearly dead filters still have a direction.
+        point = layout.projx(widest(point)).to(point.dtype)
+        fits, reason = layout.check_point_on_manifold(point, explain=True)
+    except (ValueError, RuntimeError) as error:
+        fits, reason = False, str(error)
+    if not fits:
+        raise ValueError(f"{layout.label} has no nearest point on {layout}: {reason}")
+    write_(weight, point)

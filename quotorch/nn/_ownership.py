@@ -1,0 +1,105 @@
+"""A module owns the manifolds of its weights, and tags whatever parameter takes their place.
+
+torch replaces or swaps parameters in many places (`to_empty`, ``assign=True``, FSDP2, conversions),
+and each drops a parameter's class and attributes. All of them go through ``module._parameters``.
+Pickled modules name this file's `OwnedParameters` and `warn_if_off_manifold`: keep both here.
+"""
+
+import functools
+import warnings
+from typing import Any
+
+import geoopt
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from quotorch._sharding import whole
+from quotorch.manifolds._weights import WeightManifold
+
+# Looser than a point's own check, so that a checkpoint trained elsewhere raises no false alarm.
+_LOAD_TOLERANCE = 1e-4
+
+
+class OwnedParameters(dict[str, Any]):
+    """A module's ``_parameters``. Tagging in place keeps ties and optimizers' references alive."""
+
+    def __init__(self, parameters: dict[str, Any], manifolds: dict[str, WeightManifold]) -> None:
+        super().__init__(parameters)
+        self.manifolds = manifolds
+        _follow_ties()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self.items()), self.manifolds)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        manifold = self.manifolds.get(name)
+        if manifold is not None and isinstance(value, Parameter):
+            if value.shape != manifold.shape:
+                self.manifolds[name] = manifold.resized(value.shape)
+            _tag(value, self.manifolds[name])
+        super().__setitem__(name, value)
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        # `swap_tensors` strips a parameter without passing through `__setitem__`.
+        if name in self.manifolds and not torch.compiler.is_compiling():
+            _tag(value, self.manifolds[name])
+        return value
+
+    def items(self) -> Any:
+        if not torch.compiler.is_compiling():
+            for name, manifold in self.manifolds.items():
+                _tag(self.get(name), manifold)
+        return super().items()
+
+
+def _tag(parameter: Any, manifold: WeightManifold) -> None:
+    if getattr(parameter, "manifold", None) is not manifold and isinstance(parameter, Parameter):
+        if type(parameter) is Parameter:  # a DTensor must keep its class, and gets the attribute alone
+            parameter.__class__ = geoopt.ManifoldParameter
+        parameter.manifold = manifold  # type: ignore[attr-defined]
+
+
+def own(module: Module, name: str, manifold: WeightManifold) -> None:
+    """From now on, the module's parameter ``name`` lies on ``manifold``."""
+    if not isinstance(module._parameters, OwnedParameters):
+        module._parameters = OwnedParameters(module._parameters, {})
+        module.register_load_state_dict_pre_hook(warn_if_off_manifold)
+    module._parameters.manifolds[name] = manifold
+
+
+def disown(module: Module) -> None:
+    module._parameters = dict(module._parameters.items())
+    for key, hook in list(module._load_state_dict_pre_hooks.items()):
+        if getattr(hook, "hook", None) is warn_if_off_manifold:
+            del module._load_state_dict_pre_hooks[key]
+
+
+@functools.cache
+def _follow_ties() -> None:
+    torch.nn.modules.module.register_module_parameter_registration_hook(_adopt)
+
+
+def _adopt(module: Module, name: str, parameter: Parameter | None) -> None:
+    """A module that is given a constrained weight, or replaces one that it shared, becomes an owner too."""
+    owned = getattr(module._parameters, "manifolds", {})
+    for candidate in (parameter, None if name in owned else module._parameters.get(name)):
+        manifold = getattr(candidate, "manifold", None)
+        if isinstance(manifold, WeightManifold):
+            own(module, name, manifold)
+            return
+
+
+def warn_if_off_manifold(module: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name, manifold in getattr(module._parameters, "manifolds", {}).items():
+        saved = state.get(prefix + name)
+        if isinstance(saved, Tensor) and saved.shape == manifold.shape and not saved.is_meta:
+            point = whole(saved.detach())
+            fits, reason = manifold.check_point_on_manifold(point, explain=True, atol=_LOAD_TOLERANCE)
+            if not fits:
+                warnings.warn(
+                    f"the checkpoint's {prefix + name} is not on {manifold} ({reason}). It is loaded as it is, "
+                    "and the next step moves it there; `quotorch.nn.constrain` does that at once",
+                    stacklevel=2,
+                )

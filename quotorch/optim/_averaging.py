@@ -1,0 +1,65 @@
+"""Running averages of a model (EMA, SWA) that stay on its manifolds."""
+
+from collections.abc import Callable
+
+import geoopt
+import torch
+from torch import Tensor
+
+from quotorch._precision import working_dtype
+
+
+def averaging_fn(
+    model: torch.nn.Module, *, decay: float | None = None
+) -> Callable[[Tensor, Tensor, Tensor | int], Tensor]:
+    """An ``avg_fn`` for `torch.optim.swa_utils.AveragedModel`.
+
+    Args:
+        model: the one in training. torch hands an ``avg_fn`` bare tensors, so it looks their manifolds up here.
+        decay: the weight of the past in an exponential average. None weighs all updates equally.
+    """
+    if decay is not None and not 0 <= decay <= 1:
+        raise ValueError(f"decay is {decay!r}: give a number from 0 to 1, such as 0.999")
+    return _Average(model, decay)
+
+
+class _Average:
+    def __init__(self, model: torch.nn.Module, decay: float | None) -> None:
+        self.model = model
+        self.decay = decay
+        self.constrained: list[Tensor] = []
+        self.count = -1
+
+    @torch.no_grad()
+    def __call__(self, average: Tensor, current: Tensor, count: Tensor | int) -> Tensor:
+        if not average.is_floating_point():
+            return current
+        if int(count) != self.count:  # once an update: the model's parameters may have been replaced
+            self.count = int(count)
+            self.constrained = [
+                p for p in self.model.parameters() if getattr(p, "manifold", None) is not None
+            ]
+        weight = 1 / (self.count + 1) if self.decay is None else 1 - self.decay
+        manifold = next((p.manifold for p in self.constrained if _is_same(p, current)), None)  # type: ignore[attr-defined]
+        if manifold is None:
+            return average.lerp(current.to(average.dtype), weight)
+        x, y = (point.to(working_dtype(average.dtype)) for point in (average, current))
+        return _blend(manifold, x, y, weight).to(average.dtype)
+
+
+def _is_same(parameter: Tensor, tensor: Tensor) -> bool:
+    if parameter.shape != tensor.shape:
+        return False
+    if parameter.device == tensor.device:
+        return parameter.data_ptr() == tensor.data_ptr()
+    return torch.equal(parameter.to(tensor.device), tensor)
+
+
+def _blend(manifold: geoopt.Manifold, x: Tensor, y: Tensor, weight: float) -> Tensor:
+    if hasattr(type(manifold), "to_matrix"):
+        return manifold.from_matrix(
+            _blend(manifold.base, manifold.to_matrix(x), manifold.to_matrix(y), weight)
+        )
+    if hasattr(type(manifold), "blend"):
+        return manifold.blend(x, y, weight)
+    return manifold.projx(x.lerp(y, weight))
