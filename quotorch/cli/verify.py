@@ -1,0 +1,66 @@
+"""`quotorch verify`"""
+
+import json
+from pathlib import Path
+
+import click
+import torch
+
+from quotorch._errors import UserError
+from quotorch.manifolds import Quotient, Stiefel
+from quotorch.verify import check_manifold
+
+_SHAPE = (20, 4)
+_METRICS = ("preconditioned", "scale-invariant", "euclidean")
+_RETRACTION_ORDERS = {"qr": 1, "polar": 2, "cayley": 1}
+
+
+@click.command()
+@click.option("--device", default="cpu", show_default=True, help="Such as cpu, cuda or cuda:1.")
+@click.option("--dtype", type=click.Choice(["float32", "float64"]), default="float64", show_default=True)
+@click.option("--seed", type=click.IntRange(0, 2**63), default=0, show_default=True, help="Seeds the points.")
+@click.option(
+    "--plot", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="Save the slope plot here."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def verify(device: str, dtype: str, seed: int, plot: Path | None, as_json: bool) -> None:
+    """Check the geometry of every metric and retraction. The exit status is 1 if a check fails."""
+    precision = getattr(torch, dtype)
+    _require(device, precision)
+    if plot is not None:
+        if plot.suffix.lower() not in (".png", ".pdf", ".svg"):
+            raise UserError(f"--plot is {plot}: end its name in .png, .pdf or .svg")
+        plot.parent.mkdir(parents=True, exist_ok=True)
+    cases = [
+        *((Quotient(metric=name), 1) for name in _METRICS),
+        *((Stiefel(retraction=name), order) for name, order in _RETRACTION_ORDERS.items()),
+    ]
+    reports = []
+    for manifold, order in cases:
+        reports.append(
+            check_manifold(manifold, _SHAPE, dtype=precision, device=device, seed=seed, order=order)
+        )
+        if not as_json:
+            click.echo(f"{reports[-1]}\n")
+    if plot is not None:
+        from quotorch.verify._plot import save_slopes
+
+        save_slopes(reports, plot)
+    failed = [report.title for report in reports if not report.passed]
+    if as_json:
+        summary = {"passed": not failed, "device": device, "dtype": dtype, "plot": plot and str(plot)}
+        click.echo(json.dumps({**summary, "reports": [report.as_dict() for report in reports]}))
+    else:
+        if plot is not None:
+            click.echo(f"Plot: {plot}")
+        click.echo(f"FAILED: {'; '.join(failed)}" if failed else f"All {len(reports)} geometries passed.")
+    if failed:
+        raise SystemExit(1)
+
+
+def _require(device: str, dtype: torch.dtype) -> None:
+    try:
+        torch.ones(1, dtype=dtype, device=device).item()
+    except Exception as error:  # each backend has its own kind of error
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0]
+        raise UserError(f"cannot compute in {dtype} on {device!r} ({reason}): try --device cpu") from error

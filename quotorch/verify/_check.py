@@ -1,0 +1,77 @@
+"""One row of a report: a measurement, its tolerance, and the verdict."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import torch
+
+from quotorch._checks import check_positive
+from quotorch.verify._slope import Curve
+
+
+class SkipError(Exception):
+    """The check cannot apply. The message says why."""
+
+
+class FaultError(Exception):
+    """The check fails before there is a residual. The message gives the cause."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A residual, with its own tolerance where the dtype's does not fit it."""
+
+    residual: float
+    note: str = ""
+    tolerance: float | None = None
+    curve: Curve | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    verdict: str  # "passed", "failed" or "skipped"
+    residual: float | None = None
+    tolerance: float | None = None
+    note: str = ""
+    curve: Curve | None = None
+
+
+def tolerance_for(dtype: torch.dtype, chosen: float | None) -> float:
+    """Room for rounding that a condition number of a few hundred amplifies; 16 bits get their storage's."""
+    if chosen is not None:
+        check_positive("tolerance", chosen)
+        return chosen
+    return {torch.float64: 1e-9, torch.float32: 1e-4}.get(dtype, 2 * torch.finfo(dtype).eps)
+
+
+def worst(measures: Iterable[Measure]) -> Measure:
+    return max(measures, key=lambda one: math.inf if math.isnan(one.residual) else one.residual)
+
+
+def slope_measure(curve: Curve) -> Measure:
+    """How far a Taylor slope falls short. A missing term takes a whole 1 from it."""
+    if curve.slope is None:
+        return Measure(0.0, "exact to rounding", 0.3, curve)
+    shortfall = 0.0 if curve.slope >= curve.expected else curve.expected - curve.slope
+    return Measure(shortfall, f"slope {curve.slope:.2f}, needs {curve.expected}", 0.3, curve)
+
+
+def run_check(name: str, measure: Callable[[], Measure], tolerance: float) -> Check:
+    try:
+        found = measure()
+    except SkipError as reason:
+        return Check(name, "skipped", note=str(reason))
+    except Exception as error:  # whatever the code under test raises is a finding
+        return Check(name, "failed", tolerance=tolerance, note=describe(error))
+    limit = tolerance if found.tolerance is None else found.tolerance
+    check = Check(name, "passed", found.residual, limit, found.note, found.curve)
+    if math.isnan(found.residual):
+        return replace(check, verdict="failed", note=found.note or "the residual is NaN")
+    return check if found.residual <= limit else replace(check, verdict="failed")
+
+
+def describe(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    return text if isinstance(error, FaultError) else f"{type(error).__name__}: {text}".rstrip(": ")

@@ -1,0 +1,66 @@
+"""The group of a quotient: found by duck typing, or given as a function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quotorch._precision import widest
+from quotorch.verify._probe import checked
+from quotorch.verify._state import seeded
+
+Action = Callable[[Tensor, float], Tensor]
+
+
+class Layout:
+    """Where a tensor keeps its (n, p) matrices: as they are, or as a manifold of layer weights says."""
+
+    def __init__(self, manifold: Any) -> None:
+        wraps = hasattr(manifold, "to_matrix")
+        self.base = manifold.base if wraps else manifold
+        self.to_matrix: Callable[[Tensor], Tensor] = manifold.to_matrix if wraps else lambda x: x
+        self.from_matrix: Callable[[Tensor], Tensor] = manifold.from_matrix if wraps else lambda x: x
+
+    @property
+    def is_quotient(self) -> bool:
+        return hasattr(self.base, "proj_vertical")
+
+    def proj_vertical(self, x: Tensor, u: Tensor) -> Tensor:
+        vertical = self.base.proj_vertical(self.to_matrix(x.clone()), self.to_matrix(u.clone()))
+        return checked("proj_vertical", self.from_matrix(vertical), x)
+
+    def rotate(self, x: Tensor, t: float) -> Tensor:
+        """The action of O(p), x ↦ x·exp(tΛ). It reflects too at t = 1, which no small step can."""
+        matrix = widest(self.to_matrix(x))
+        p = matrix.shape[-1]
+        noise = torch.randn(*matrix.shape[:-2], p, p, dtype=matrix.dtype, device=x.device)
+        turn = torch.linalg.matrix_exp((noise - noise.mT) * (t / p**0.5))
+        if t == 1:
+            turn[..., 0] *= -1
+        return self.from_matrix(matrix @ turn).to(x.dtype)
+
+    def align(self, x: Tensor, target: Tensor) -> Tensor:
+        """The xR nearest to ``target`` (Procrustes)."""
+        matrix = widest(self.to_matrix(x))
+        u, _, vh = torch.linalg.svd(matrix.mT @ widest(self.to_matrix(target)))
+        return self.from_matrix(matrix @ u @ vh).to(x.dtype)
+
+
+def random_element(action: Action) -> Action:
+    """``action`` with its random draws held fixed, so that one element acts on many tensors."""
+    seed = int(torch.randint(2**31, (), device="cpu"))
+
+    def element(x: Tensor, t: float) -> Tensor:
+        with seeded(seed, x.device):
+            return checked("group", action(x.clone(), t), x)
+
+    return element
+
+
+def orbit_direction(action: Action, x: Tensor) -> Tensor:
+    """A random vertical vector, in the widest dtype: the velocity of an orbit, by differences of order 4."""
+    element, wide = random_element(action), widest(x)
+    h = torch.finfo(wide.dtype).eps ** 0.2
+    near, far = (element(wide, t) - element(wide, -t) for t in (h, 2 * h))
+    return (8 * near - far) / (12 * h)

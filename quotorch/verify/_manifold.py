@@ -1,0 +1,152 @@
+"""`check_manifold`: its options, and the list of checks."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from numbers import Integral
+
+import geoopt
+import torch
+from torch import Tensor
+
+from quotorch._checks import check_choice, check_count
+from quotorch.verify import _motion, _quotient, _tangent
+from quotorch.verify._check import Check, Measure, describe, run_check, tolerance_for, worst
+from quotorch.verify._group import Action, Layout
+from quotorch.verify._points import first_point, membership, points_around
+from quotorch.verify._probe import Probe, name_of
+from quotorch.verify._rank import projection_rank
+from quotorch.verify._report import Report
+from quotorch.verify._state import seeded
+
+PointCheck = Callable[[Probe, Tensor], Measure]
+
+
+def check_manifold(
+    manifold: geoopt.Manifold,
+    shape: Sequence[int],
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    seed: int = 0,
+    point: Tensor | None = None,
+    dimension: int | None = None,
+    group: Action | str | None = "auto",
+    order: int = 1,
+    steps: int = 300,
+    tolerance: float | None = None,
+) -> Report:
+    """Check that a manifold's methods make one consistent geometry, at points of the given shape.
+
+    Args:
+        dtype: float32 or float64. By default that of ``point`` or of the manifold's own tensors,
+            or else float64. ``device`` is chosen likewise, or else is the CPU.
+        point: where to check. By default `random` gives it, or `projx` if there is no `random`.
+        dimension: that of one point's tangent space. By default it is measured from `projx`.
+        group: what a quotient divides by. ``"orthogonal"`` is x ↦ xR, and ``"auto"`` chooses it if
+            the manifold has a `proj_vertical`. A function ``group(x, t)`` applies to x a random
+            element, about t from the identity; it is linear in x and smooth in t.
+        order: 2 to check as well that the retraction is of second order.
+        steps: the length of the walk that measures drift.
+        tolerance: replaces the dtype's, which is 1e-4 or 1e-9.
+    """
+    shape = _valid_shape(manifold, shape, point)
+    check_count("seed", seed, least=0)
+    check_count("steps", steps)
+    if dimension is not None:
+        check_count("dimension", dimension, least=0)
+    if order not in (1, 2):
+        raise ValueError(f"order is {order!r}: give 1 or 2")
+    manifold, dtype, device = _placed(manifold, point, dtype, device)
+    probe, layout = Probe(manifold, tolerance_for(dtype, tolerance)), Layout(manifold)
+    action = _action(group, layout, shape)
+    second = {"retraction second order": partial(_motion.retraction_order, order=2)} if order == 2 else {}
+    rank = partial(projection_rank, action=action, layout=layout, dimension=dimension)
+    drift = partial(_motion.drift, steps=steps)
+    checks: dict[str, PointCheck] = {
+        "membership": membership,
+        "tangency": _tangent.tangency,
+        "metric symmetry": _tangent.metric_symmetry,
+        "metric positivity": _tangent.metric_positivity,
+        "projection idempotent": _tangent.projection_idempotence,
+        "projection self-adjoint": _tangent.projection_self_adjointness,
+        "projection rank": rank,
+        "gradient": _tangent.gradient_consistency,
+        "retraction membership": _motion.retraction_membership,
+        "retraction at zero": _motion.retraction_at_zero,
+        "retraction first order": partial(_motion.retraction_order, order=1),
+        **second,
+        "transport tangency": _motion.transport_tangency,
+        "transport at zero": _motion.transport_at_zero,
+        "transport linearity": _motion.transport_linearity,
+        "drift": drift,
+        "group invariance": partial(_quotient.group_invariance, action=action, layout=layout),
+        "horizontal vs vertical": partial(_quotient.horizontal_vertical, action=action, layout=layout),
+    }
+    title = f"{name_of(manifold)}, {shape}, {str(dtype).removeprefix('torch.')}, {device}"
+    with seeded(seed, device), torch.inference_mode(False), torch.no_grad():
+        try:
+            x = first_point(probe, shape, dtype, device) if point is None else _plain(point, dtype, device)
+        except Exception as error:
+            rest = [Check(name, "skipped", note="there is no point to check at") for name in checks]
+            return Report(title, (Check("membership", "failed", note=describe(error)), *rest[1:]))
+        points = points_around(probe, x)
+        rows = []
+        for name, check in checks.items():
+            at = points[-1:] if check in (rank, drift) else points  # the two slow checks
+            rows.append(run_check(name, partial(_worst_at, at, check, probe), probe.tolerance))
+    return Report(title, tuple(rows))
+
+
+def _worst_at(points: list[Tensor], check: PointCheck, probe: Probe) -> Measure:
+    return worst(check(probe, x) for x in points)
+
+
+def _plain(point: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return point.detach().as_subclass(Tensor).to(device, dtype, copy=True)
+
+
+def _valid_shape(manifold: geoopt.Manifold, shape: Sequence[int], point: Tensor | None) -> tuple[int, ...]:
+    if not isinstance(manifold, geoopt.Manifold):
+        raise TypeError(f"manifold is {manifold!r}: give an instance of geoopt.Manifold")
+    if not isinstance(shape, Sequence) or not all(isinstance(n, Integral) and n > 0 for n in shape):
+        raise ValueError(f"shape is {shape!r}: give a tuple of positive whole numbers, such as (20, 4)")
+    shape = tuple(map(int, shape))
+    if manifold.ndim is not None:
+        ok, reason = manifold.check_point(torch.empty(shape, device="meta"), explain=True)
+        if not ok:
+            raise ValueError(f"no point of this manifold has shape {shape}: {reason}")
+    if point is not None and (not isinstance(point, Tensor) or point.shape != shape):
+        raise ValueError(f"point is not a tensor of shape {shape}: give one, or leave it out")
+    return shape
+
+
+def _placed(
+    manifold: geoopt.Manifold,
+    point: Tensor | None,
+    dtype: torch.dtype | None,
+    device: torch.device | str | None,
+) -> tuple[geoopt.Manifold, torch.dtype, torch.device]:
+    """The dtype and device to check in, and the manifold there: a copy if it has tensors to move."""
+    own = [one for one in (*manifold.buffers(), *manifold.parameters()) if one.is_floating_point()]
+    like = (
+        point if point is not None else own[0] if own else torch.empty(0, dtype=torch.float64, device="cpu")
+    )
+    dtype, device = dtype or like.dtype, torch.device(device or like.device)
+    if dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"dtype is {dtype!r}: give torch.float32 or torch.float64")
+    if device.type == "meta":
+        raise ValueError("the meta device holds no numbers: check on the CPU")
+    torch.empty(0, dtype=dtype, device=device)  # a missing device is no fault of the manifold
+    return copy.deepcopy(manifold).to(device, dtype) if own else manifold, dtype, device
+
+
+def _action(group: Action | str | None, layout: Layout, shape: tuple[int, ...]) -> Action | None:
+    if group is None or callable(group):
+        return group
+    check_choice("group", group, ("auto", "orthogonal"))
+    if group == "auto":
+        return layout.rotate if layout.is_quotient and layout.base.ndim == 2 else None
+    if len(shape) < 2:
+        raise ValueError(f"the orthogonal group acts on matrices, but shape is {shape}: give a function")
+    return layout.rotate

@@ -1,0 +1,47 @@
+"""`check_model`: how far each constrained weight is from its manifold."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from quotorch._precision import widest, working_dtype
+from quotorch.verify._check import Check, FaultError, Measure, SkipError, run_check, tolerance_for
+from quotorch.verify._probe import Probe, gap, name_of
+from quotorch.verify._report import Report
+from quotorch.verify._state import seeded
+
+
+def check_model(model: torch.nn.Module, *, tolerance: float | None = None) -> Report:
+    """List each constrained weight with its relative distance ‖w − projx(w)‖ / ‖w‖ from its manifold.
+
+    A model with no constrained weight does not pass. Under FSDP2, call this on every rank.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}: give a torch.nn.Module")
+    rows = []
+    for name, weight in model.named_parameters():
+        if (manifold := getattr(weight, "manifold", None)) is not None:
+            probe = Probe(manifold, tolerance_for(weight.dtype, tolerance))
+            rows.append(run_check(name, partial(_distance, probe, weight), probe.tolerance))
+    nothing = Check("constrained weights", "skipped", note="no parameter has a manifold")
+    return Report(f"{type(model).__name__}: distance from the manifolds", tuple(rows or [nothing]))
+
+
+@torch.no_grad()
+def _distance(probe: Probe, weight: Tensor) -> Measure:
+    if weight.is_meta:
+        raise SkipError("the weight is on the meta device")
+    whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
+    x = whole.detach().as_subclass(Tensor).to(working_dtype(weight.dtype))
+    if not x.isfinite().all():
+        raise FaultError("the weight holds NaN or infinity")
+    wide = widest(x) if probe.manifold.dtype is None else x  # the manifold's own tensors fix the dtype
+    limit = probe.tolerance
+    with seeded(0, x.device):
+        distance = gap(probe.call("projx", wide), wide)
+        # A mean over the matrix can hide one bad row, and an open manifold is at distance 0 from anything.
+        ok, reason = probe.attempt("check_point_on_manifold", x, explain=True, atol=limit, rtol=limit)
+    if not ok and distance <= limit:
+        raise FaultError(str(reason))
+    return Measure(distance, f"{name_of(probe.manifold)}, {tuple(x.shape)}")

@@ -1,0 +1,87 @@
+"""Checks of moving: the retraction, the transport, and a long walk."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from quotorch.verify._check import FaultError, Measure, SkipError, slope_measure, worst
+from quotorch.verify._probe import MissingError, Probe, checked, dot, gap, noise_like, pairings, size
+from quotorch.verify._slope import rounding_noise, taylor_curve
+from quotorch.verify._tangent import tangents
+
+
+def retraction_membership(probe: Probe, x: Tensor) -> Measure:
+    return probe.off_manifold(probe.call("retr", x, probe.step(x)))
+
+
+def retraction_at_zero(probe: Probe, x: Tensor) -> Measure:
+    return Measure(gap(probe.call("retr", x, torch.zeros_like(x)), x))
+
+
+def retraction_order(probe: Probe, x: Tensor, *, order: int) -> Measure:
+    """Retr(tu) = x + tu + O(t²). At second order the error's tangent part is O(t³)."""
+    if order == 2:
+        us = tangents(probe, x)
+        if gap(pairings(probe.metric(x), us, us), pairings(dot, us, us)) > probe.tolerance:
+            raise SkipError("this test holds only where the metric is the dot product")
+    u, scale = probe.step(x), size(x) or 1.0
+
+    def error(t: float) -> float:
+        defect = probe.call("retr", x, t * u) - x - t * u
+        return size(defect if order == 1 else probe.call("proju", x, defect)) / scale
+
+    eps, length = torch.finfo(x.dtype).eps, size(u) / scale
+    # Capped, or a retraction that jumps would pass its jump off as noise.
+    noise = min(max(rounding_noise(error, eps / length), eps), probe.tolerance / 20)
+    slack = 10 * probe.tolerance * length
+    return slope_measure(taylor_curve(error, expected=order + 1, noise=noise, slack=slack))
+
+
+def _transports(probe: Probe, x: Tensor, u: Tensor, v: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The end of the step ``u``, and ``v`` carried there, by each method that the manifold has."""
+    y, found = probe.call("retr", x, u), []
+    with contextlib.suppress(MissingError):
+        found.append((y, probe.call("transp", x, y, v)))
+    with contextlib.suppress(MissingError):
+        found.append((y, probe.call("transp_follow_retr", x, u, v)))
+    with contextlib.suppress(MissingError):
+        end, moved = (checked("retr_transp", one, x) for one in probe.attempt("retr_transp", x, u, v))
+        if gap(end, y) > probe.tolerance:
+            raise FaultError(f"`retr_transp` and `retr` end {gap(end, y):.1e} apart")
+        found.append((end, moved))
+    if not found:
+        raise SkipError("the manifold has no transport")
+    return found
+
+
+def transport_tangency(probe: Probe, x: Tensor) -> Measure:
+    # Curvature turns a vector most when it has a part along the step.
+    u = probe.step(x)
+    v = u / size(u) + probe.tangent(x) / 2
+    return worst(probe.off_tangent(y, moved) for y, moved in _transports(probe, x, u, v))
+
+
+def transport_at_zero(probe: Probe, x: Tensor) -> Measure:
+    v = probe.tangent(x)
+    return Measure(max(gap(moved, v) for _, moved in _transports(probe, x, torch.zeros_like(x), v)))
+
+
+def transport_linearity(probe: Probe, x: Tensor) -> Measure:
+    u, v, w = probe.step(x), probe.tangent(x), probe.tangent(x)
+    routes = zip(*(_transports(probe, x, u, one) for one in (v, w, v - 3 * w)), strict=True)
+    return Measure(max(gap(a - 3 * b, both) for (_, a), (_, b), (_, both) in routes))
+
+
+def drift(probe: Probe, start: Tensor, *, steps: int) -> Measure:
+    """The distance from the manifold after a walk that only `retr` keeps on it."""
+    x, length = start, size(probe.step(start)) / 5
+    for index in range(1, steps + 1):
+        # The pull to the start keeps a walk on an open manifold away from its edge.
+        u = probe.call("proju", x, length * noise_like(x) + (start - x) / 20)
+        y = probe.call("retr", x, u)
+        if size(y - x) > 3 * max(size(u), length):
+            raise FaultError(f"`retr` jumps by {size(y - x):.1e} at step {index}, of length {size(u):.1e}")
+        x = y
+    found = probe.off_manifold(x)
+    return Measure(found.residual, f"after {steps:,} steps" + (f": {found.note}" if found.note else ""))

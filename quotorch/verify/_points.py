@@ -1,0 +1,46 @@
+"""The points at which a manifold is checked."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from quotorch.verify._check import FaultError, Measure, SkipError, worst
+from quotorch.verify._probe import MissingError, Probe, checked, noise_like, size
+
+
+def first_point(probe: Probe, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """From `random`, or else `projx` of noise."""
+    noise = torch.randn(shape, dtype=dtype, device=device)
+    try:
+        point = probe.attempt("random", *shape, dtype=dtype, device=noise.device)
+    except MissingError:
+        if (probe.manifold.ndim or 0) < 2:
+            return probe.call("projx", noise / (2 * size(noise)))  # well inside a unit ball
+        # A square Gaussian matrix is ill-conditioned, and the checks would measure that instead.
+        identity = torch.eye(*shape[-2:], dtype=dtype, device=device)
+        return probe.call("projx", identity + noise / (6 * max(shape[-2:]) ** 0.5))
+    return checked("random", point, noise)
+
+
+def points_around(probe: Probe, x: Tensor) -> list[Tensor]:
+    """``x``, a point a step away, and the negative of that, as far as they are on the manifold.
+
+    A drawn point is seldom generic. At an orthonormal one, all of a quotient's metrics agree; at one
+    that came from a QR, a QR without its sign fix is right. The other two points undo that.
+    """
+    points = [x]
+    with contextlib.suppress(FaultError, SkipError):  # the checks of the faulty method report it
+        y = probe.call("retr", x, probe.step(x))
+        if probe.off_manifold(y).residual <= probe.tolerance:
+            points.append(y)
+    with contextlib.suppress(FaultError):
+        if probe.off_manifold(-points[-1]).residual <= probe.tolerance:
+            points.append(-points[-1])
+    return points
+
+
+def membership(probe: Probe, x: Tensor) -> Measure:
+    """The point is on the manifold, and `projx` brings a disturbed one back."""
+    disturbed = x + noise_like(x) * (size(x) or 1.0) / 100
+    return worst([probe.off_manifold(x), probe.off_manifold(probe.call("projx", disturbed))])

@@ -1,0 +1,29 @@
+"""Running users' code reproducibly, and leaving no trace in the global random state."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from quotorch._precision import no_autocast
+
+
+@contextlib.contextmanager
+def seeded(seed: int, *devices: torch.device) -> Iterator[None]:
+    """Seed Python, NumPy, and torch on the CPU and on ``devices``; turn autocast off; then undo it all."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        random.seed(int(seed))
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(int(seed))  # torch.manual_seed would reach every GPU
+        for device in set(devices):
+            undo.enter_context(no_autocast(device))
+            if device.type != "cpu":
+                backend = torch.get_device_module(device)
+                undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+                backend.set_rng_state(torch.Generator(device).manual_seed(int(seed)).get_state(), device)
+        yield
