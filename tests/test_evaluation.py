@@ -135,3 +135,14 @@ def test_bad_input_is_explained(score, x, labels, message):
 def test_bad_requests_are_explained(options, message):
     with pytest.raises(ValueError, match=message):
         retrieval(torch.randn(4, 2), [0, 0, 1, 1], **options)
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e80, 1e200])
+def test_float64_scores_ignore_the_scale(scale):
+    x, labels = torch.randn(300, 8, dtype=torch.float64), torch.arange(300) // 4
+    assert retrieval(x * scale, labels) == retrieval(x, labels)
+
+
+def test_clustering_follows_its_seed():
+    x, labels = torch.randn(200, 8), torch.arange(200) // 10
+    assert clustering(x, labels, seed=1) == clustering(x, labels, seed=1) != clustering(x, labels, seed=2)

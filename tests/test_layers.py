@@ -75,3 +75,12 @@ def test_pca_start_equals_scikit_learn(kind, samples, device):
 def test_pca_start_refuses_bad_data(data, message):
     with pytest.raises(ValueError, match=message):
         qt.nn.StiefelLinear(10, 4).init_pca_(data)
+
+
+def test_options_reach_the_manifold():
+    for stiefel, quotient, size in [
+        (qt.nn.StiefelLinear, qt.nn.QuotientLinear, (4, 2)),
+        (qt.nn.StiefelConv2d, qt.nn.QuotientConv2d, (4, 2, 1)),
+    ]:
+        assert stiefel(*size, retraction="cayley").weight.manifold.base.retraction == "cayley"
+        assert quotient(*size, metric="euclidean").weight.manifold.base.metric == "euclidean"

@@ -53,8 +53,7 @@ def test_triplet_equals_a_plain_loop(mining, most, dtype, device, labels, seed):
 @pytest.mark.parametrize("sizes", [(6, 5, 5), (35, 4, 1)], ids=["few positives", "many positives"])
 def test_triplet_ties_follow_the_definition(mining, sizes):
     labels = torch.arange(3).repeat_interleave(torch.tensor(sizes))[torch.randperm(sum(sizes))]
-    x = torch.randint(3, (len(labels) // 2, 2)).double()
-    x = torch.cat([x, -x])  # a mean of zero, so that centring keeps the ties exact
+    x = torch.randint(3, (len(labels), 2)).float()
     close(TripletLoss(margin=1.0, mining=mining)(x, labels), looped_triplets(x, labels, 1.0, mining, None))
 
 
@@ -146,3 +145,13 @@ class TestEveryLoss:
 def test_bad_options_are_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         TripletLoss(**option)
+
+
+@pytest.mark.parametrize("mining", MININGS)
+def test_an_outlier_spoils_no_other_triplet_and_an_overflow_shows(mining):
+    x, labels = torch.randn(33, 16), torch.arange(-1, 32) // 4
+    x[0] = 1e5
+    loss = TripletLoss(mining=mining)
+    close(loss(x, labels), looped_triplets(x.double(), labels, 0.2, mining, None), 1e-4)
+    x[0] = 1e20
+    assert not loss(x, labels).isfinite()

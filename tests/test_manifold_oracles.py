@@ -6,7 +6,7 @@ import pytest
 import scipy.integrate
 import scipy.linalg
 import torch
-from helpers import METRICS, QUOTIENTS, cases, close, conditioned, orthonormal
+from helpers import MANIFOLDS, METRICS, QUOTIENTS, cases, close, conditioned, orthonormal
 from hypothesis import given
 
 from quotorch.manifolds import Quotient, Stiefel
@@ -95,3 +95,15 @@ def test_stiefel_expmap_follows_the_geodesic_equation():
 def test_stiefel_projx_is_the_nearest_point():
     x = torch.randn(9, 4)
     close(Stiefel().projx(x), scipy.linalg.polar(x.numpy())[0])
+
+
+@pytest.mark.parametrize("manifold", MANIFOLDS)
+@pytest.mark.parametrize("shape", [(4, 2), (3, 3)])
+def test_forward_mode_and_second_derivatives_equal_finite_differences(manifold, shape):
+    x, u = orthonormal(*shape).requires_grad_(), 0.3 * torch.randn(shape, dtype=torch.float64)
+
+    def travel(x, u):
+        return manifold.transp(x, manifold.retr(x, u), u)
+
+    assert torch.autograd.gradcheck(travel, (x, u.requires_grad_()), check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(travel, (x, u), fast_mode=True)

@@ -283,3 +283,28 @@ def test_steps_below_bfloat16_resolution_add_up(manifold):
 def test_options_that_cannot_work_are_refused(build, error, message):
     with pytest.raises(error, match=message):
         build([parameter(orthonormal(4, 2), Stiefel())])
+
+
+@pytest.mark.parametrize("manifold", QUOTIENTS)
+def test_weight_decay_shrinks_a_quotient_point_as_it_does_a_plain_one(manifold):
+    start = conditioned(16, 4, condition=3.0)
+    ours, plain = parameter(start, manifold), torch.nn.Parameter(start.clone())
+    for point in (ours, plain):
+        feed(
+            RiemannianSGD([point], lr=0.1, momentum=0.9, weight_decay=0.01), torch.zeros(300, 16, 4).double()
+        )
+    close(ours, plain)
+
+
+def test_a_point_that_loses_rank_in_training_is_reported():
+    x = parameter(torch.ones(6, 2), Quotient())
+    with pytest.warns(RuntimeWarning, match="rank-deficient"):
+        feed(geoopt.optim.RiemannianSGD([x], lr=0.1), torch.ones(1, 6, 2))
+
+
+@pytest.mark.parametrize(
+    ("kind", "option"), [(RiemannianAdam, {"betas": (1, 0.9)}), (RiemannianRMSprop, {"alpha": 2})]
+)
+def test_a_group_has_its_options_checked(kind, option):
+    with pytest.raises(ValueError, match="from 0 to"):
+        kind([{"params": [torch.zeros(1)], **option}])

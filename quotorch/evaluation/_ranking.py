@@ -63,7 +63,8 @@ class _Search:
         self.center = references[:: math.ceil(len(references) / 256)].median(0).values
         # Scaling by a power of two is exact, and keeps squares from overflowing or vanishing.
         largest = max(max(float(x.max()), -float(x.min())) for x in (queries, references))
-        self.scale = 2.0 ** -min(max(math.frexp(largest)[1], -120), 120)
+        reach = 1000 if queries.dtype == references.dtype == torch.float64 else 120
+        self.scale = 2.0 ** -min(max(math.frexp(largest)[1], -reach), reach)
         self.references = self._standardized(references)
         self.norms = torch.linalg.vector_norm(self.references, dim=1).square_()
         # Rounding moves a squared distance by less than this, times (‖q‖ + ‖g‖)².

@@ -30,8 +30,13 @@ def checked_batch(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def centered(embeddings: Tensor) -> Tensor:
-    """Distances don't change, and ‖a‖² + ‖b‖² − 2aᵀb cancels fewer digits. A NaN reaches every row."""
-    return embeddings - embeddings.detach().mean(0)
+    """Distances don't change, and ‖a‖² + ‖b‖² − 2aᵀb cancels fewer digits.
+
+    The centre is the median of three rows. Unlike a mean it ignores an outlier, and keeps exact ties exact.
+    """
+    rows = embeddings.detach()
+    first, middle, last = rows[0], rows[len(rows) // 2], rows[-1]
+    return embeddings - middle.clamp(first.minimum(last), first.maximum(last))
 
 
 def squared_distances(x: Tensor) -> Tensor:

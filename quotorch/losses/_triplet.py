@@ -61,13 +61,14 @@ class TripletLoss(torch.nn.Module):
         with no_autocast(embeddings.device):
             x = centered(embeddings)
             distances = squared_distances(x.detach())
+            alarm = distances.trace()  # zero, or NaN if a distance has overflowed
             columns, real = positives_of(labels, self.max_positives)
             # Padding, and what is no negative, is infinitely far.
             positive = torch.where(real, distances.gather(1, columns), torch.inf)
             negative = distances.masked_fill_(labels[:, None] == labels, torch.inf)
             counts = self._mine(positive, negative)
             weights = counts.negative.neg_().scatter_add_(1, columns, counts.positive)
-            total = weighted_distance_sum(x, weights) + self.margin * counts.positive.sum()
+            total = weighted_distance_sum(x, weights) + alarm.add_(counts.positive.sum(), alpha=self.margin)
             return total / counts.triplets.clamp_min(1)
 
     def _mine(self, positive: Tensor, negative: Tensor) -> _Counts:

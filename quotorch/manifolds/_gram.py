@@ -1,5 +1,7 @@
 """The eigenbasis of G = LᵀL, in which the quotient's metric and Sylvester equation are diagonal."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -24,9 +26,11 @@ class Gram:
     def __init__(self, x: Tensor, *, differentiable: bool) -> None:
         point = x.detach()
         values, vectors = _eigh_of_gram(point)
-        if x.dtype != torch.float64 and not (values[..., 0] * _FLOAT32_CONDITION > values[..., -1]).all():
-            values, vectors = _eigh_of_gram(widest(point))
         limits = torch.finfo(x.dtype)
+        if not (values[..., 0] * _FLOAT32_CONDITION > values[..., -1]).all():
+            if x.dtype != torch.float64:
+                values, vectors = _eigh_of_gram(widest(point))
+            _warn_of_damping(values, limits.eps)
         scale = values[..., -1:].clamp_min(limits.tiny**0.5)
         self.values = (values / scale).clamp_min(limits.eps).to(x.dtype).unsqueeze(-2)
         self.scale = scale.to(x.dtype).unsqueeze(-2)
@@ -62,6 +66,16 @@ class Gram:
                 defect = (a + self.diagonalized @ turn) @ weight
                 turn = turn + (defect.mT - defect) / divisor
         return self.vectors @ turn @ self.vectors.mT
+
+
+def _warn_of_damping(values: Tensor, floor: float) -> None:
+    if not (values[..., 0] > floor * values[..., -1]).all():
+        warnings.warn(
+            f"a quotient point with p = {values.shape[-1]} columns is rank-deficient or has diverged, so its "
+            "geometry is damped: start from `manifold.random(n, p)`, lower the rate, or use fewer columns",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def _power(matrix: Tensor, exponent: int) -> Tensor:

@@ -1,12 +1,10 @@
 """Matrix factorizations that the manifolds share. All are batched over leading dimensions."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from scipy.linalg import get_lapack_funcs
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd import forward_ad
 
 # Cholesky QR is kept while it amplifies rounding errors by no more than this.
 _MOST_AMPLIFICATION = 8.0
@@ -61,7 +59,7 @@ def inverse_r_factor(y: Tensor) -> Tensor | None:
 
 
 def _is_small_host_matrix(a: Tensor) -> bool:
-    plain = type(a) is Tensor and a.is_cpu and not a.requires_grad
+    plain = type(a) is Tensor and a.is_cpu and not _is_differentiated(a)
     return plain and a.dim() == 2 and a.shape[0] <= _SMALL and not torch._C._are_functorch_transforms_active()
 
 
@@ -88,31 +86,28 @@ def q_factor(y: Tensor) -> Tensor:
 
 
 def polar_factor(y: Tensor) -> Tensor:
-    """The matrix with orthonormal columns nearest to y: UVᵀ of y = USVᵀ."""
-    return _PolarFactor.apply(y)
+    """The matrix with orthonormal columns nearest to y: UVᵀ of y = USVᵀ.
 
-
-class _PolarFactor(torch.autograd.Function):
-    """The SVD's own backward divides by sᵢ² − sⱼ², which is zero at every orthonormal matrix.
-
-    The polar factor is smooth there: its derivative only divides by sᵢ + sⱼ.
+    The SVD's own derivative divides by sᵢ² − sⱼ², which is zero at every orthonormal matrix.
+    So the SVD is a constant here, and derivatives flow through corrections that are zero in value.
     """
-
-    @staticmethod
-    def forward(ctx: Any, y: Tensor) -> Tensor:
-        finite = y.isfinite().all(dim=(-2, -1), keepdim=True)
-        u, s, vh = torch.linalg.svd(torch.where(finite, y, 0), full_matrices=False)
-        ctx.save_for_backward(u, s, vh)
-        return torch.where(finite, u @ vh, torch.nan)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        u, s, vh = ctx.saved_tensors
-        s = s.unsqueeze(-2).clamp_min(torch.finfo(s.dtype).tiny)
-        turned = grad @ vh.mT
-        inside = u.mT @ turned
-        result = u @ ((inside - inside.mT) / (s + s.mT))
+    finite = y.isfinite().all(dim=(-2, -1), keepdim=True)
+    u, s, vh = torch.linalg.svd(torch.where(finite, y.detach(), 0), full_matrices=False)
+    polar = torch.where(finite, u @ vh, torch.nan)
+    if not _is_differentiated(y):
+        return polar
+    limits = torch.finfo(s.dtype)
+    s = torch.maximum(s, limits.eps * s[..., :1]).clamp_min(limits.tiny**0.5).unsqueeze(-2)
+    q, turned = u, y @ vh.mT
+    for _ in range(2):  # Newton steps towards y = qH with H symmetric: each makes one more derivative exact
+        inside = q.mT @ turned
+        step = q @ ((inside - inside.mT) / (s + s.mT))
         if u.shape[-2] > u.shape[-1]:
-            result = result + (turned - u @ inside) / s
-        return result @ vh
+            step = step + (turned - q @ inside) / s
+        q = q + (step - step.detach())
+        q = 1.5 * q - 0.5 * q @ (q.mT @ q)
+    return polar + (q - q.detach()) @ vh
+
+
+def _is_differentiated(a: Tensor) -> bool:
+    return (a.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0

@@ -143,13 +143,14 @@ class _QuotientStepper:
         self.exponent = exponent
         self.gram = Gram(x, differentiable=False)
 
-    def gradient(self, euclidean: Tensor, *, projected: bool = False) -> Tensor:
-        if projected or self.exponent == 0:
-            return euclidean
-        power = self.gram.power(-self.exponent)
-        if euclidean.stride(-2) == 1:  # keep torch's (out, in) layout: adding across layouts is slow
-            return (power @ euclidean.mT).mT
-        return euclidean @ power
+    def gradient(self, euclidean: Tensor, *, decay: float = 0.0, projected: bool = False) -> Tensor:
+        gradient = euclidean
+        if not projected and self.exponent != 0:
+            power = self.gram.power(-self.exponent)
+            # Keep torch's (out, in) layout: adding across layouts is slow.
+            gradient = (power @ euclidean.mT).mT if euclidean.stride(-2) == 1 else euclidean @ power
+        # Decay skips the metric: x is horizontal already, and xG⁻¹ would explode as x shrinks.
+        return gradient.add(self.x, alpha=decay) if decay else gradient
 
     def project_(self, u: Tensor) -> Tensor:
         return add_product_(u, self.x, self.gram.rotation(self.x.mT @ u, self.exponent))

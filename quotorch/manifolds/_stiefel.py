@@ -134,8 +134,8 @@ class _StiefelStepper:
         self.manifold = manifold
         self.x = x
 
-    def gradient(self, euclidean: Tensor, *, projected: bool = False) -> Tensor:
-        return euclidean
+    def gradient(self, euclidean: Tensor, *, decay: float = 0.0, projected: bool = False) -> Tensor:
+        return euclidean  # ‖x‖ is constant, so there is nothing to decay
 
     def project_(self, u: Tensor) -> Tensor:
         overlap = product(self.x.mT, u)

@@ -12,7 +12,7 @@ from quotorch.nn._ownership import own
 
 
 class ManifoldLayer(nn.Module):
-    """Goes before a stock layer in the bases: its weight lies on a manifold, with an optional scale an output."""
+    """Goes before a stock layer in the bases: a weight on a manifold, and an optional scale an output."""
 
     weight: Tensor
     bias: Tensor | None

@@ -99,7 +99,7 @@ def warn_if_off_manifold(module: Module, state: dict[str, Any], prefix: str, *_:
             fits, reason = manifold.check_point_on_manifold(point, explain=True, atol=_LOAD_TOLERANCE)
             if not fits:
                 warnings.warn(
-                    f"the checkpoint's {prefix + name} is not on {manifold} ({reason}). It is loaded as it is, "
-                    "and the next step moves it there; `quotorch.nn.constrain` does that at once",
+                    f"the checkpoint's {prefix + name} is not on {manifold} ({reason}). It is loaded as it "
+                    "is, and the next step moves it there; `quotorch.nn.constrain` does that at once",
                     stacklevel=2,
                 )

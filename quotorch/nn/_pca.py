@@ -9,7 +9,9 @@ from quotorch._precision import no_autocast, widest
 
 def principal_directions(data: Tensor | np.ndarray, width: int, count: int) -> Tensor:
     """The ``count`` directions of largest variance of (samples, width) data, as orthonormal rows."""
-    data = torch.as_tensor(data).detach()
+    data = (
+        data if isinstance(data, Tensor) else torch.from_numpy(np.require(data, requirements="CW"))
+    ).detach()
     if data.dim() != 2 or data.shape[1] != width:
         raise ValueError(
             f"data has shape {tuple(data.shape)}: give the layer's inputs, as (samples, {width})"

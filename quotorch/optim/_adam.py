@@ -64,5 +64,5 @@ class RiemannianAdam(Riemannian, torch.optim.Adam):  # type: ignore[misc]
         spread = second.sqrt() / math.sqrt(1 - beta2**count) + group["eps"]
         direction = mean / (spread * (1 - beta1**count))
         if decoupled and decay != 0:
-            direction.add_(stepper.gradient(point.x, projected=True), alpha=decay)
+            direction += stepper.gradient(torch.zeros_like(direction), decay=float(decay), projected=True)
         stepper.move_(stepper.project_(direction), -float(group["lr"]), mean)

@@ -15,7 +15,7 @@ def averaging_fn(
     """An ``avg_fn`` for `torch.optim.swa_utils.AveragedModel`.
 
     Args:
-        model: the one in training. torch hands an ``avg_fn`` bare tensors, so it looks their manifolds up here.
+        model: the one in training. torch hands an ``avg_fn`` bare tensors, so their manifolds are found here.
         decay: the weight of the past in an exponential average. None weighs all updates equally.
     """
     if decay is not None and not 0 <= decay <= 1:

@@ -51,6 +51,10 @@ class Riemannian(torch.optim.Optimizer):
         for option in ("lr", "weight_decay", "momentum", "eps"):
             if option in group:
                 check_positive(option, float(group[option]), or_zero=True)
+        if not all(0 <= beta < 1 for beta in group.get("betas", ())):
+            raise ValueError(f"betas is {group['betas']}: give two numbers from 0 to below 1")
+        if not 0 <= group.get("alpha", 0) <= 1:
+            raise ValueError(f"alpha is {group['alpha']}: give a number from 0 to 1")
         if group["differentiable"]:
             raise ValueError(
                 "differentiable=True is not supported, as points move in place: "
@@ -130,8 +134,6 @@ _eager_step_on_manifolds = torch._disable_dynamo(Riemannian._step_on_manifolds)
 
 
 def descent_gradient(point: Point, group: Group, *, decay: float, projected: bool = False) -> Tensor:
-    """The gradient of ±loss + decay · ‖x‖²/2, not yet projected. It may be ``.grad`` itself."""
+    """The gradient of ±loss, with weight decay, not yet projected. It may be ``.grad`` itself."""
     gradient = -point.grad if group["maximize"] else point.grad
-    if decay != 0:
-        gradient = gradient.add(point.x, alpha=float(decay))
-    return point.stepper.gradient(gradient, projected=projected)
+    return point.stepper.gradient(gradient, decay=float(decay), projected=projected)

@@ -13,8 +13,8 @@ class Stepper(Protocol):
     the update calls `project_` on every sum of them before it uses that as a direction.
     """
 
-    def gradient(self, euclidean: Tensor, *, projected: bool = False) -> Tensor:
-        """A vector that `project_` makes the Riemannian gradient. It may be ``euclidean`` itself."""
+    def gradient(self, euclidean: Tensor, *, decay: float = 0.0, projected: bool = False) -> Tensor:
+        """What `project_` makes the Riemannian gradient, with weight decay. It may be ``euclidean`` itself."""
 
     def project_(self, u: Tensor) -> Tensor:
         """Make a sum of gradients and carried vectors tangent, in place."""
@@ -33,9 +33,10 @@ class GeooptStepper:
         self.manifold = manifold
         self.x = x
 
-    def gradient(self, euclidean: Tensor, *, projected: bool = False) -> Tensor:
+    def gradient(self, euclidean: Tensor, *, decay: float = 0.0, projected: bool = False) -> Tensor:
         convert = self.manifold.proju if projected else self.manifold.egrad2rgrad
-        return convert(self.x, euclidean.clone())  # some manifolds write into their argument
+        # Always a copy: some manifolds write into their argument.
+        return convert(self.x, euclidean.add(self.x, alpha=decay))
 
     def project_(self, u: Tensor) -> Tensor:
         return u
