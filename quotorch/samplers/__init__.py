@@ -1,5 +1,8 @@
 """Batch samplers: seeded, aware of distributed ranks, and resumable."""
 
 from quotorch.samplers._balanced import ClassBalancedSampler
+from quotorch.samplers._episodes import EpisodeSampler
+from quotorch.samplers._matched import MatchedGroupsSampler
+from quotorch.samplers._two_stream import TwoStreamSampler
 
-__all__ = ["ClassBalancedSampler"]
+__all__ = ["ClassBalancedSampler", "EpisodeSampler", "MatchedGroupsSampler", "TwoStreamSampler"]
