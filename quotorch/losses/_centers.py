@@ -1,0 +1,90 @@
+"""The centres of all training classes, and the weights ω that their distances give."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quotorch._checks import check_positive
+from quotorch._precision import no_autocast
+
+Distance = Callable[[Tensor, Tensor], Tensor]
+
+_MEDIAN_WEIGHT = 0.7  # the paper's mean ω is 0.67 between unrelated classes and 0.8 among related ones
+_SIGMA_CLASSES = 64  # their 4,032 pairs settle a median
+
+
+class Centers(torch.nn.Module):
+    """ω_kl = exp(−d(c_k, c_l) / 2σ²), computed when asked for, so that nothing takes O(classes²)."""
+
+    classes: Tensor
+    means: Tensor
+    sigma: Tensor
+
+    def __init__(self, distance: Distance | None, sigma: float | None) -> None:
+        super().__init__()
+        if sigma is not None:
+            check_positive("sigma", sigma)
+        if isinstance(distance, torch.nn.Module) or not (distance is None or callable(distance)):
+            # A module would add its parameters to the loss's own state.
+            raise ValueError(
+                f"distance is a {type(distance).__name__}: give a function of two sets of embeddings, "
+                "such as `network.pairwise`"
+            )
+        self.distance = distance or _mean_squared_differences
+        self.chooses_sigma = sigma is None
+        self.register_buffer("classes", torch.zeros(0, dtype=torch.long))
+        self.register_buffer("means", torch.zeros(0))
+        self.register_buffer("sigma", torch.tensor(float(sigma or 1)))
+
+    def update(self, embeddings: Tensor, labels: Tensor) -> None:
+        if not embeddings.isfinite().all():
+            raise ValueError("the embeddings hold NaN or infinity, so training has diverged: lower its rate")
+        # Summed on the CPU, where the order of additions is fixed and so the same on every rank.
+        classes, codes, sizes = labels.cpu().unique(return_inverse=True, return_counts=True)
+        rows = embeddings.flatten(1).cpu()
+        means = rows.new_zeros(len(classes), rows.shape[1]).index_add_(0, codes, rows) / sizes[:, None]
+        self.classes = classes.to(embeddings.device)
+        self.means = means.unflatten(1, embeddings.shape[1:]).to(embeddings.device)
+        if self.chooses_sigma and len(classes) > 1:
+            count = min(len(classes), _SIGMA_CLASSES)
+            table = self._distances(self.means[torch.arange(count) * len(classes) // count]).cpu()
+            median = float(table[~torch.eye(count, dtype=torch.bool)].median())
+            if median > 0:
+                self.sigma.fill_(math.sqrt(median / (-2 * math.log(_MEDIAN_WEIGHT))))
+
+    def weights(self, classes: Tensor | None) -> Tensor:
+        if len(self.classes) == 0:
+            raise RuntimeError(
+                "there are no class centres yet: call `refresh(embeddings, labels)` whenever `refresh_due`"
+            )
+        means = self.means if classes is None else self.means[self._rows(classes)]
+        return (self._distances(means) / (-2 * float(self.sigma) ** 2)).exp()
+
+    def _rows(self, classes: Tensor) -> Tensor:
+        classes = torch.as_tensor(classes, device=self.classes.device).contiguous()
+        rows = torch.searchsorted(self.classes, classes).clamp_max(len(self.classes) - 1)
+        unknown = self.classes[rows] != classes
+        if unknown.any():
+            raise ValueError(
+                f"class {classes[unknown][0].item()} has no centre: give `refresh` samples of every class"
+            )
+        return rows
+
+    def _distances(self, means: Tensor) -> Tensor:
+        with torch.no_grad(), no_autocast(means.device):
+            return self.distance(means, means)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # A fresh loss knows neither the number of classes nor the embeddings' shape.
+        for name in ("classes", "means"):
+            if prefix + name in state_dict:
+                setattr(self, name, torch.empty_like(state_dict[prefix + name], device=self.means.device))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _mean_squared_differences(a: Tensor, b: Tensor) -> Tensor:
+    a, b = a.flatten(1), b.flatten(1)
+    return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist").square() / a.shape[1]

@@ -1,0 +1,80 @@
+"""Graph consistency between groups of samples. The method is the subject of patent CN113516141B."""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from quotorch._checks import check_choice, check_positive
+from quotorch._precision import no_autocast
+from quotorch.losses._pairs import centered, checked_batch, squared_distances
+
+
+class GraphConsistencyLoss(torch.nn.Module):
+    """How much the graphs Sᵢⱼ = exp(−‖xᵢ − xⱼ‖² / σ) of groups with the same labels differ.
+
+    It takes a (groups, n, width) tensor, or a list of (n, width) ones, and the n labels that they
+    share. With more than two groups it is the mean over their pairs. Add it to a metric loss.
+
+    Args:
+        sigma: σ, which should be near a typical squared distance.
+        form: ``"matrix"``: ‖S′ − S″‖_F.
+            ``"edges"``: the weighted sum of |S′ᵢⱼ − S″ᵢⱼ| over i < j.
+            ``"propagated"``: ‖S′X′ − S″X″‖_F, with X a group's embeddings.
+        same_class_weight, different_class_weight: the weights of the edges form.
+    """
+
+    def __init__(
+        self,
+        *,
+        sigma: float = 1.0,
+        form: str = "matrix",
+        same_class_weight: float = 1.0,
+        different_class_weight: float = 1.0,
+    ) -> None:
+        super().__init__()
+        check_positive("sigma", sigma)
+        check_choice("form", form, ("matrix", "edges", "propagated"))
+        weights = {"same_class_weight": same_class_weight, "different_class_weight": different_class_weight}
+        for name, weight in weights.items():
+            check_positive(name, weight, or_zero=True)
+            if weight != 1 and form != "edges":
+                raise ValueError(f"{name} is {weight!r}, which form {form!r} ignores: pass form='edges'")
+        self.sigma = sigma
+        self.form = form
+        self.same_class_weight = same_class_weight
+        self.different_class_weight = different_class_weight
+
+    def forward(self, groups: Tensor | Sequence[Tensor], labels: Tensor) -> Tensor:
+        members, labels = _checked_groups(groups, labels)
+        with no_autocast(labels.device):
+            graphs = [self._graph(x) for x in members]
+            gaps = torch.stack([one - other for one, other in combinations(graphs, 2)])
+            if self.form != "edges":
+                # Unlike the root of a sum of squares, the norm has a gradient of zero at zero.
+                return torch.linalg.vector_norm(gaps, dim=(1, 2)).mean()
+            weights = torch.full_like(gaps[0], self.different_class_weight)
+            weights.masked_fill_(labels[:, None] == labels, self.same_class_weight)
+            return (gaps.abs() * weights.triu(1)).sum() / len(gaps)
+
+    def _graph(self, x: Tensor) -> Tensor:
+        """S, or SX in the propagated form."""
+        similarities = (squared_distances(centered(x)).clamp_min(0) / -self.sigma).exp()
+        # A product's rounding can depend on where x lies in memory, and equal groups must cancel.
+        return similarities @ x.clone() if self.form == "propagated" else similarities
+
+    def extra_repr(self) -> str:
+        weights = f", weights=({self.same_class_weight}, {self.different_class_weight})"
+        return f"sigma={self.sigma}, form={self.form!r}{weights if self.form == 'edges' else ''}"
+
+
+def _checked_groups(groups: Tensor | Sequence[Tensor], labels: Tensor) -> tuple[list[Tensor], Tensor]:
+    shapes = {tuple(group.shape) for group in groups}
+    if len(groups) < 2 or len(shapes) > 1 or groups[0].dim() != 2:
+        raise ValueError(
+            f"there are {len(groups)} groups of shape {' and '.join(map(str, sorted(shapes)))}: give two or "
+            "more of one shape (n, width), as `embeddings.unflatten(0, (groups, -1))` does"
+        )
+    checked = [checked_batch(group, labels) for group in groups]
+    return [x for x, _ in checked], checked[0][1]

@@ -1,0 +1,72 @@
+"""The large-margin nearest-centre loss (Bao, Huang and Xiang, 2021), reconstructed from their prose."""
+
+import torch
+from torch import Tensor
+
+from quotorch._checks import check_positive
+from quotorch._precision import working_dtype
+
+
+class LMNCLoss(torch.nn.Module):
+    """The mean over queries x of β·d(x, k) + (1 − β)·Σ_{l≠k} [m + d(x, k) − d(x, l)]₊, k being x's class.
+
+    It takes the (queries, ways) distances of a few-shot network, and each query's column in them.
+
+    Args:
+        margin: m, how much further than its own class every other must be from a query.
+        beta: β, the share of the pull toward a query's own class.
+    """
+
+    def __init__(self, *, margin: float = 0.01, beta: float = 0.001) -> None:
+        super().__init__()
+        check_options(margin, beta)
+        self.margin = margin
+        self.beta = beta
+
+    def forward(self, distances: Tensor, targets: Tensor) -> Tensor:
+        return nearest_center_loss(*checked_episode(distances, targets), self.margin, self.beta)
+
+    def extra_repr(self) -> str:
+        return f"margin={self.margin}, beta={self.beta}"
+
+
+def nearest_center_loss(
+    distances: Tensor, targets: Tensor, margin: float, beta: float, weights: Tensor | None = None
+) -> Tensor:
+    """``weights`` is the episode's (ways, ways) ω, with a row for each class of query."""
+    own = distances.gather(1, targets[:, None])
+    pushes = (margin + own - distances).relu().scatter(1, targets[:, None], 0.0)
+    if weights is not None:
+        pushes = pushes * weights.to(pushes)[targets]
+    mean = beta * own.mean() + (1 - beta) * pushes.sum(1).mean()
+    return mean + (0 * distances).sum()  # the hinge would hide an infinite distance
+
+
+def check_options(margin: float, beta: float) -> None:
+    check_positive("margin", margin, or_zero=True)
+    check_positive("beta", beta, or_zero=True)
+    if beta > 1:
+        raise ValueError(f"beta is {beta!r}: it is a share, so give at most 1")
+
+
+def checked_episode(distances: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The distances in working precision, and the targets beside them on their device."""
+    if distances.dim() != 2 or distances.numel() == 0 or not distances.is_floating_point():
+        raise ValueError(
+            f"distances are {distances.dtype} of shape {tuple(distances.shape)}: "
+            "give a floating-point (queries, ways) tensor that is not empty"
+        )
+    queries, ways = distances.shape
+    targets = torch.as_tensor(targets)
+    if targets.shape != (queries,) or targets.is_floating_point():
+        raise ValueError(
+            f"targets are {targets.dtype} of shape {tuple(targets.shape)}: "
+            f"give one integer a query, as ({queries},)"
+        )
+    outside = (targets < 0) | (targets >= ways)
+    if outside.any():
+        raise ValueError(
+            f"a target is {int(targets[outside][0])} in an episode of {ways} ways: "
+            f"give each query's column in the distances, from 0 to {ways - 1}, and not its label"
+        )
+    return distances.to(working_dtype(distances.dtype)), targets.to(distances.device, torch.long)

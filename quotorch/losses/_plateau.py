@@ -1,0 +1,52 @@
+"""When a training loss has stopped falling."""
+
+import torch
+from torch import Tensor, distributed
+
+from quotorch._checks import check_count, check_positive
+
+
+class Plateau(torch.nn.Module):
+    """Reached when the mean of a window of losses is not ``tolerance`` below that of the window before.
+
+    Every loss is averaged over the ranks first. So all hold the same state, decide at the same
+    step, and can resume from one rank's checkpoint.
+    """
+
+    total: Tensor
+    count: Tensor
+    previous: Tensor
+
+    def __init__(self, window: int, tolerance: float, group: "distributed.ProcessGroup | None") -> None:
+        super().__init__()
+        check_count("window", window)
+        check_positive("tolerance", tolerance, or_zero=True)
+        if tolerance >= 1:
+            raise ValueError(f"tolerance is {tolerance!r}: it is a share of the loss, so give less than 1")
+        self.window = window
+        self.tolerance = tolerance
+        self.group = group
+        self.register_buffer("total", torch.zeros(()))
+        self.register_buffer("count", torch.tensor(0))
+        self.register_buffer("previous", torch.tensor(torch.inf))
+
+    def reached_after(self, loss: Tensor) -> bool:
+        loss = loss.detach().clone()
+        if distributed.is_available() and distributed.is_initialized():
+            distributed.all_reduce(loss, group=self.group)
+            loss /= distributed.get_world_size(self.group)
+        if not loss.isfinite():  # a step that a gradient scaler skips says nothing about convergence
+            return False
+        self.total += loss.to(self.total)
+        self.count += 1
+        if self.count < self.window:
+            return False
+        mean = self.total / self.count
+        reached = bool(mean >= (1 - self.tolerance) * self.previous)
+        self.previous.copy_(mean)
+        self.total.zero_()
+        self.count.zero_()
+        return reached
+
+    def extra_repr(self) -> str:
+        return f"window={self.window}, tolerance={self.tolerance}"
