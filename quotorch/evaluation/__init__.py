@@ -1,6 +1,15 @@
 """Exact scores of an embedding under the Euclidean distance. All are fractions."""
 
 from quotorch.evaluation._clustering import ClusteringScores, clustering
+from quotorch.evaluation._few_shot import FewShotScores, few_shot
 from quotorch.evaluation._retrieval import RetrievalScores, knn_error, retrieval
 
-__all__ = ["ClusteringScores", "RetrievalScores", "clustering", "knn_error", "retrieval"]
+__all__ = [
+    "ClusteringScores",
+    "FewShotScores",
+    "RetrievalScores",
+    "clustering",
+    "few_shot",
+    "knn_error",
+    "retrieval",
+]
