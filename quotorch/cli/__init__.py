@@ -9,7 +9,12 @@ from tqdm import tqdm
 
 from quotorch import __version__
 from quotorch._errors import UserError
+from quotorch._table import printable
 from quotorch.cli.demo import demo
+from quotorch.cli.options import is_first_rank
+from quotorch.cli.train import train
+from quotorch.cli.use import embed, evaluate, export, search
+from quotorch.cli.verify import verify
 
 
 class _Commands(click.Group):
@@ -23,14 +28,26 @@ class _Commands(click.Group):
             except BrokenPipeError:
                 raise
             except (UserError, OSError) as error:
-                raise click.ClickException(" ".join(str(error).splitlines())) from error
+                raise click.ClickException(_one_line(error)) from error
+            except click.UsageError as error:
+                error.ctx = None  # or it prints the usage too
+                raise
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    tqdm.write(f"Warning: {message}", file=sys.stderr)
+    if is_first_rank():
+        tqdm.write(f"Warning: {_one_line(message)}", file=sys.stderr)
 
 
-@click.group(cls=_Commands, commands=[demo], context_settings={"help_option_names": ["-h", "--help"]})
+def _one_line(message: object) -> str:
+    return printable(" ".join(line.strip() for line in str(message).splitlines()))
+
+
+@click.group(
+    cls=_Commands,
+    commands=[demo, verify, train, evaluate, embed, search, export],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, prog_name="quotorch")
 def main() -> None:
     """Riemannian optimization for metric learning."""

@@ -8,6 +8,7 @@ import click
 
 from quotorch._errors import UserError
 from quotorch._table import format_table
+from quotorch.cli.options import check_suffix
 
 _TITLES = {"pca": "PCA, untrained", "plain": "plain", "quotient": "quotient", "stiefel": "Stiefel"}
 
@@ -39,8 +40,7 @@ def demo(
     from quotorch.demos.picture import save_tsne
 
     picture = picture or Path(f"quotorch-{name}.png")
-    if picture.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
-        raise UserError(f"--picture is {picture}: end its name in .png, .jpg, .pdf or .svg")
+    check_suffix("--picture", picture, ".png", ".jpg", ".jpeg", ".pdf", ".svg")
     if name == "digits" and folder is not None:
         raise UserError("the digits demo reads no folder: did you mean `quotorch demo mnist --data ...`?")
     picture.parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,17 @@
 
 from quotorch.nn._constrain import constrain, release
 from quotorch.nn._conv import QuotientConv2d, StiefelConv2d
+from quotorch.nn._fewshot import ConvNet4, PrototypicalNetwork, RelationNetwork
 from quotorch.nn._linear import QuotientLinear, StiefelLinear
 
-__all__ = ["QuotientConv2d", "QuotientLinear", "StiefelConv2d", "StiefelLinear", "constrain", "release"]
+__all__ = [
+    "ConvNet4",
+    "PrototypicalNetwork",
+    "QuotientConv2d",
+    "QuotientLinear",
+    "RelationNetwork",
+    "StiefelConv2d",
+    "StiefelLinear",
+    "constrain",
+    "release",
+]

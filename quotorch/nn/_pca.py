@@ -10,7 +10,7 @@ from quotorch._precision import no_autocast, widest
 def principal_directions(data: Tensor | np.ndarray, width: int, count: int) -> Tensor:
     """The ``count`` directions of largest variance of (samples, width) data, as orthonormal rows."""
     data = (
-        data if isinstance(data, Tensor) else torch.from_numpy(np.require(data, requirements="CW"))
+        data if isinstance(data, Tensor) else torch.from_numpy(np.require(data, requirements=["C", "W"]))
     ).detach()
     if data.dim() != 2 or data.shape[1] != width:
         raise ValueError(

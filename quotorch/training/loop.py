@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import functools
 import math
 import time
 import warnings
@@ -43,6 +44,7 @@ class Epoch:
     number: int  # from 1
     loss: float
     seconds: float
+    show: Callable[..., None]  # puts its keywords on the progress bar
 
 
 def train_epochs(
@@ -51,27 +53,35 @@ def train_epochs(
     optimizer: torch.optim.Optimizer,
     *,
     epochs: int,
+    done: int = 0,
     scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
+    scaler: torch.amp.GradScaler | None = None,
     label: str | None = None,
 ) -> Iterator[Epoch]:
-    """Train, and yield after each epoch. The scheduler steps each batch. A label shows a progress bar."""
-    with tqdm(total=epochs * len(batches), desc=label, disable=label is None, unit="step") as bar:
-        for number in range(1, epochs + 1):
+    """Train on from epoch ``done``, and yield after each. The scheduler steps with each batch."""
+    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    steps = len(batches)
+    with tqdm(
+        total=epochs * steps, initial=done * steps, desc=label, disable=label is None, unit="step"
+    ) as bar:
+        for number in range(done + 1, epochs + 1):
             objective.train()
             started, losses = time.perf_counter(), []
             for batch in batches:
                 optimizer.zero_grad()
                 loss, embeddings = objective(*batch)
-                loss.backward()
-                optimizer.step()
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
                 if scheduler is not None:
                     scheduler.step()
                 losses.append(loss.detach())
                 bar.update()
             mean_loss = float(torch.stack(losses).float().mean())
             _check_health(number, mean_loss, embeddings.detach().float())
-            bar.set_postfix(loss=f"{mean_loss:.4f}", refresh=False)
-            yield Epoch(number, mean_loss, time.perf_counter() - started)
+            show = functools.partial(bar.set_postfix, {"loss": f"{mean_loss:.4f}"}, refresh=False)
+            show()
+            yield Epoch(number, mean_loss, time.perf_counter() - started, show)
 
 
 def _check_health(epoch: int, loss: float, embeddings: Tensor) -> None:

@@ -1,0 +1,86 @@
+"""From whatever a user points at to its samples."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from quotorch._errors import UserError
+from quotorch.training.data.arrays import read_arrays
+from quotorch.training.data.published import read_published
+from quotorch.training.data.samples import Samples, is_image_name, some_of
+from quotorch.training.data.table import read_table
+
+_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
+_PARTS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
+
+
+def read_samples(path: Path, *, split: str = "all", labelled: bool = True) -> Samples:
+    """``split`` picks ``"train"``, ``"test"`` or ``"all"`` of data that comes divided; the rest is whole."""
+    path = path.expanduser()
+    if not path.exists():
+        raise UserError(f"{path} does not exist")
+    if path.is_dir():
+        return read_published(path, split) or _read_folder(path, split, labelled)
+    if path.suffix.lower() == ".npz":
+        return read_arrays(path, labelled)
+    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        return read_table(path, labelled)
+    if is_image_name(path.name) and not labelled:
+        return Samples([str(path)], [""])
+    raise UserError(
+        f"cannot read {path}: give a folder of class folders, a .csv of paths and labels, or an .npz"
+    )
+
+
+def _read_folder(folder: Path, split: str, labelled: bool) -> Samples:
+    images, others = [], []
+    for root in _parts_of(folder, split):
+        for path in _files(root, ()):
+            if is_image_name(path.name):
+                images.append((path, "/".join(path.relative_to(root).parts[:-1])))
+            else:
+                others.append(path)
+    loose = [path for path, label in images if labelled and not label]
+    if not images:
+        found = f" It holds {some_of(others)}." if others else ""
+        raise UserError(f"{folder} holds no JPEG, PNG, WebP, TIFF, BMP or GIF images.{found}")
+    if len(loose) == len(images):
+        raise UserError(f"the images in {folder} have no classes: put each class in a folder, or give a .csv")
+    if others:
+        warnings.warn(f"skipped, as no image format that is read: {some_of(others)}", stacklevel=1)
+    if loose:
+        warnings.warn(f"skipped, as in no class folder: {some_of(loose)}", stacklevel=1)
+    return Samples.of_images(pair for pair in images if pair[1] or not labelled)
+
+
+def _parts_of(folder: Path, split: str) -> list[Path]:
+    """Folders named train and test that hold class folders divide the data, and are no part of a label."""
+    inner = {path.name.lower(): path for path in _entries(folder) if path.is_dir()}
+    found = {part: [inner[name] for name in names if name in inner] for part, names in _PARTS.items()}
+    parts = found["train"] + found["test"]
+    if not (found["train"] and all(any(map(Path.is_dir, _entries(part))) for part in found["train"])):
+        return [folder]
+    if not found["test"] and len(inner) > len(parts):
+        return [folder]  # a class of trains
+    if split == "all":
+        return parts
+    if not found[split]:
+        raise UserError(f"{folder} has a train folder and no test folder: name the folder to score")
+    return found[split][:1]
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(
+        path for path in folder.iterdir() if path.name[0] != "." and path.name.lower() not in _CLUTTER
+    )
+
+
+def _files(folder: Path, above: tuple[str, ...]) -> Iterator[Path]:
+    real = os.path.realpath(folder)
+    if real not in above:  # a link may lead back up
+        for path in _entries(folder):
+            if path.is_dir():
+                yield from _files(path, (*above, real))
+            else:
+                yield path

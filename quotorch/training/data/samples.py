@@ -1,0 +1,66 @@
+"""A data set in memory: paths or features, and labels."""
+
+import hashlib
+import json
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from quotorch._labels import encode_labels
+
+IMAGE_SUFFIXES = tuple(
+    f".{suffix}"
+    for suffix in "jpg jpeg jpe jfif png bmp gif tif tiff webp avif ppm pgm pbm".split()  # noqa: SIM905
+)
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def tidy(name: str) -> str:
+    """One spelling of an accent: macOS and others store them differently."""
+    return unicodedata.normalize("NFC", name)
+
+
+def some_of(names: Sequence[object], most: int = 3) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + rest
+
+
+@dataclass(frozen=True)
+class Samples:
+    names: list[str]  # the images' paths, or what the rows of features are called
+    labels: list[str]  # empty strings where there are none
+    features: Tensor | None = None
+
+    @classmethod
+    def of_images(cls, labelled: Iterable[tuple[Path | str, str]]) -> "Samples":
+        """In one order, however they were listed, so that a folder and a table of it train alike."""
+        pairs = [(str(path), tidy(label)) for path, label in labelled]
+        pairs.sort(key=lambda pair: (pair[1], tidy(pair[0]).casefold(), pair[0]))
+        return cls([path for path, _ in pairs], [label for _, label in pairs])
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def take(self, rows: Tensor) -> "Samples":
+        names, labels = ([column[row] for row in rows.tolist()] for column in (self.names, self.labels))
+        return Samples(names, labels, None if self.features is None else self.features[rows])
+
+    def codes(self) -> Tensor:
+        return encode_labels(self.labels)[1][0]
+
+    def fingerprint(self) -> str:
+        """Changes with the samples, and not with the folder that they are in."""
+        digest = hashlib.sha256(json.dumps(self.labels).encode())
+        if self.features is None:
+            files = [(tidy(path.name), path.stat().st_size) for path in map(Path, self.names)]
+            digest.update(json.dumps(files).encode())
+        else:
+            digest.update(self.features.contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()

@@ -1,0 +1,150 @@
+"""The model that `train` makes and `load` returns."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from quotorch._errors import UserError
+from quotorch.nn import PrototypicalNetwork, QuotientLinear, RelationNetwork, StiefelLinear
+from quotorch.training.images import Preprocessing, upright_rgb
+
+Inputs = Sequence[str | os.PathLike[str] | Image.Image] | Any
+
+
+def build_layer(kind: str, features: int, dim: int, *, metric: str | None = None) -> nn.Linear:
+    if kind == "plain":
+        return nn.Linear(features, dim, bias=False)
+    if kind == "quotient":
+        return QuotientLinear(features, dim, metric=metric or "preconditioned")
+    return StiefelLinear(features, dim)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    backbone: str | None  # None for a model of features
+    pretrained: bool
+    features: int
+    dim: int
+    head: str
+    metric: str | None
+    relation: bool
+
+
+class Head(nn.Module):
+    """Centre the features, project them, and scale the result to length one."""
+
+    center: Tensor
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.register_buffer("center", torch.zeros(architecture.features))
+        self.layer = build_layer(
+            architecture.head, architecture.features, architecture.dim, metric=architecture.metric
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return nn.functional.normalize(self.layer(features - self.center), dim=1)
+
+
+class Backbone(nn.Module):
+    """RGB from 0 to 1 in, float32 features out."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, network: nn.Module, preprocessing: Preprocessing, *, pretrained: bool) -> None:
+        super().__init__()
+        self.network = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.preprocessing = preprocessing
+        self.pretrained = pretrained
+        self.precision = torch.float32
+        for name in ("mean", "std"):
+            self.register_buffer(
+                name, torch.tensor(getattr(preprocessing, name)).view(3, 1, 1), persistent=False
+            )
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.view(images)
+        return (features + self.view(images.flip(3))) / 2 if self.preprocessing.mirror else features
+
+    def view(self, images: Tensor) -> Tensor:
+        images = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        if self.precision == torch.float32:
+            return self.network(images)
+        with torch.autocast(images.device.type, self.precision):
+            return self.network(images).float()
+
+    def train(self, mode: bool = True) -> "Backbone":
+        super().train(mode)
+        if self.pretrained:  # batches of a few classes would spoil the pretrained statistics
+            for module in self.modules():
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                    module.eval()
+        return self
+
+    @torch.no_grad()
+    def width(self) -> int:
+        size = self.preprocessing.size
+        try:
+            return self.eval().view(self.mean.new_zeros(1, 3, size, size)).shape[1]
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(f"the backbone takes no images of {size} pixels: change --image-size") from error
+
+
+class Embedder(nn.Module):
+    """Calling it on (n, 3, size, size) RGB from 0 to 1, or on features, gives embeddings of length one."""
+
+    def __init__(self, architecture: Architecture, backbone: Backbone | None) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.backbone = backbone
+        self.head = Head(architecture)
+        identity = nn.Identity()
+        self.comparer = (
+            RelationNetwork(identity, shape=architecture.dim)
+            if architecture.relation
+            else PrototypicalNetwork(identity)
+        )
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.head(inputs if self.backbone is None else self.backbone(inputs))
+
+    @torch.no_grad()
+    def embed(self, inputs: Inputs) -> Tensor:
+        """The (n, dim) embeddings, on the CPU, of image files or PIL images; or of an array of features."""
+        was_training, device = self.training, self.head.center.device
+        if isinstance(inputs, str | os.PathLike | Image.Image):
+            inputs = [inputs]
+        try:
+            self.eval()
+            parts = [
+                self(self._batch(inputs[i : i + 32]).to(device)).cpu() for i in range(0, len(inputs), 32)
+            ]
+        finally:
+            self.train(was_training)
+        return torch.cat([torch.empty(0, self.architecture.dim), *parts])
+
+    def classify(self, support: Inputs, support_labels: Any, queries: Inputs) -> list[Any]:
+        """The label of each query, from a few labelled examples of each class."""
+        return self.comparer.classify(self.embed(support), support_labels, self.embed(queries))
+
+    def _batch(self, inputs: Inputs) -> Tensor:
+        if self.backbone is None:
+            features = torch.as_tensor(inputs, dtype=torch.float32)
+            if features.dim() != 2 or features.shape[1] != self.architecture.features:
+                raise UserError(f"this model takes features of shape (n, {self.architecture.features})")
+            return features
+        if not all(isinstance(one, str | os.PathLike | Image.Image) for one in inputs):
+            raise UserError(
+                "`embed` takes paths or PIL images: for a tensor of pixels, call the model itself"
+            )
+        steps = self.backbone.preprocessing
+        images = (
+            upright_rgb(one) if isinstance(one, Image.Image) else steps.open(os.fspath(one)) for one in inputs
+        )
+        return torch.stack([steps.centered(image) for image in images]) / 255

@@ -1,0 +1,72 @@
+"""The model, features and hold-out of a job, and the settings that depend on them."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from quotorch.training import defaults
+from quotorch.training.backbones import build_backbone
+from quotorch.training.data import Samples
+from quotorch.training.features import features_of
+from quotorch.training.fitting import Task
+from quotorch.training.holdout import Holdout, hold_out
+from quotorch.training.machine import Machine
+from quotorch.training.methods import build_sampler, suitable_boundary
+from quotorch.training.model import Architecture, Backbone, Embedder
+from quotorch.training.scoring import retrieval_scores
+from quotorch.training.settings import Settings
+
+_WORTH_MIRRORING = 0.01  # of MAP@R
+
+
+def prepare(s: Settings, samples: Samples, machine: Machine) -> tuple[Task, Holdout]:
+    """Every quick refusal comes before the features, which take the time."""
+    codes = samples.codes()
+    holdout = hold_out(codes, s.validation, s.seed)
+    torch.manual_seed(s.seed)
+    backbone, features = None, samples.features
+    if features is None:
+        network, preprocessing = build_backbone(s.backbone, pretrained=s.pretrained, size=s.image_size)
+        backbone = Backbone(network, preprocessing, pretrained=s.pretrained)
+        s = dataclasses.replace(s, image_size=preprocessing.size)
+    width = features.shape[1] if features is not None else backbone.width()  # type: ignore[union-attr]
+    s = defaults.fitted(s, codes[holdout.training].unique(return_counts=True)[1], width)
+    build_sampler(s, samples.take(holdout.training).labels)
+    architecture = Architecture(
+        s.backbone, bool(s.pretrained), width, s.dim, s.head, s.metric, s.network == "relation"
+    )
+    model = Embedder(architecture, backbone).to(machine.device)
+    if backbone is not None:
+        backbone.precision = machine.precision
+        features = features_of(backbone, samples.names, machine)
+        if not s.finetune:
+            judged = holdout.validation
+            mirror = (
+                _mirror_helps(backbone, samples.take(judged), features[judged], machine)
+                if s.mirror is None
+                else s.mirror
+            )
+            s = dataclasses.replace(s, mirror=mirror)
+            backbone.preprocessing = dataclasses.replace(backbone.preprocessing, mirror=mirror)
+            features = features_of(backbone, samples.names, machine) if mirror else features
+    assert features is not None
+    task = Task(s, samples, codes, features, model, machine)
+    task.start(holdout.training)
+    if s.method == "two-stream" and s.boundary is None:
+        rows = holdout.training
+        with torch.no_grad():
+            start = model.head(
+                (features[rows] - features[rows].mean(0)).to(machine.device) + model.head.center
+            )
+        task.settings = dataclasses.replace(s, boundary=suitable_boundary(start.cpu(), codes[rows]))
+    return task, holdout
+
+
+def _mirror_helps(backbone: Backbone, held: Samples, features: Tensor, machine: Machine) -> bool:
+    """It helps with most photos, and harms where left and right differ. It must repay its doubled time."""
+    backbone.preprocessing = dataclasses.replace(backbone.preprocessing, mirror=True)
+    both = features_of(backbone, held.names, machine)
+    without, with_it = (retrieval_scores(normalize(one), held.labels)["map_at_r"] for one in (features, both))
+    return with_it > without + _WORTH_MIRRORING
