@@ -9,6 +9,9 @@ import torch
 from quotorch._checks import check_positive
 from quotorch.verify._slope import Curve
 
+# A wrong term takes a whole 1 from a Taylor slope.
+SLOPE_TOLERANCE = 0.3
+
 
 class SkipError(Exception):
     """The check cannot apply. The message says why."""
@@ -51,11 +54,11 @@ def worst(measures: Iterable[Measure]) -> Measure:
 
 
 def slope_measure(curve: Curve) -> Measure:
-    """How far a Taylor slope falls short. A missing term takes a whole 1 from it."""
+    """How far a Taylor slope falls short."""
     if curve.slope is None:
-        return Measure(0.0, "exact to rounding", 0.3, curve)
+        return Measure(0.0, "exact to rounding", SLOPE_TOLERANCE, curve)
     shortfall = 0.0 if curve.slope >= curve.expected else curve.expected - curve.slope
-    return Measure(shortfall, f"slope {curve.slope:.2f}, needs {curve.expected}", 0.3, curve)
+    return Measure(shortfall, f"slope {curve.slope:.2f}, needs {curve.expected}", SLOPE_TOLERANCE, curve)
 
 
 def run_check(name: str, measure: Callable[[], Measure], tolerance: float) -> Check:

@@ -1,14 +1,23 @@
 """`check_gradient`: f(Retr(tu)) = f(x) + t·g(grad f, u) + O(t²)."""
 
 import math
-from functools import partial
+from functools import cache, partial
 
 import geoopt
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from quotorch.verify._check import FaultError, Measure, SkipError, run_check, slope_measure, tolerance_for
+from quotorch.verify._check import (
+    SLOPE_TOLERANCE,
+    FaultError,
+    Measure,
+    SkipError,
+    run_check,
+    slope_measure,
+    tolerance_for,
+)
 from quotorch.verify._objective import Loss, Objective, objectives
 from quotorch.verify._probe import Probe, size
 from quotorch.verify._report import Report
@@ -39,10 +48,9 @@ def check_gradient(
     for objective in objectives(subject, loss, weight, seed, _default_weights):
         x = objective.x
         probe = Probe(manifold or objective.manifold or geoopt.Euclidean(), tolerance_for(x.dtype, None))
-        # Outside the check, so that an error in the user's own call keeps its traceback.
-        measure = partial(_taylor_test, probe, objective, objective.value(x), objective.gradient())
+        objective.value(x)  # outside the check, so that an error in the user's call keeps its traceback
         with seeded(seed + 1, x.device), torch.no_grad():  # directions unlike the loss's own draws
-            rows.append(run_check(objective.name, measure, probe.tolerance))
+            rows.append(run_check(objective.name, partial(_taylor_test, probe, objective), probe.tolerance))
     return Report(f"{type(subject).__name__}: gradient of the loss", tuple(rows))
 
 
@@ -52,35 +60,46 @@ def _default_weights(model: Module) -> list[str]:
     return constrained or list(trainable)
 
 
-def _taylor_test(probe: Probe, objective: Objective, value: float, euclidean: Tensor | None) -> Measure:
-    x = objective.x
-    euclidean = torch.zeros_like(x) if euclidean is None else euclidean  # a detached loss claims this
+def _on_manifold(probe: Probe, x: Tensor) -> Tensor:
+    """``x`` without the rounding that a weight made in float32 brings along into float64."""
+    off = probe.off_manifold(x)
+    if off.residual > tolerance_for(torch.float32, None):
+        raise FaultError(f"the point is {off.residual:.1e} off its manifold: {off.note}")
+    return probe.call("projx", x)
+
+
+def _taylor_test(probe: Probe, objective: Objective) -> Measure:
+    x = _on_manifold(probe, objective.x)
+    value, euclidean = objective.value(x), objective.gradient(x)
     if not math.isfinite(value) or not euclidean.isfinite().all():
         raise FaultError(f"the loss is {value:g}, and its gradient has norm {size(euclidean):g}")
-    if (off := probe.off_manifold(x)).residual > probe.tolerance:
-        raise FaultError(f"the point is {off.residual:.1e} off its manifold: {off.note}")
     gradient = probe.call("egrad2rgrad", x, euclidean)
     # Along the gradient a wrong factor shows best; a random direction shows a missing part.
     steps = [probe.step(x)]
     if size(gradient) > probe.tolerance * size(euclidean):
         steps.append(probe.step(x, probe.call("proju", x, gradient)))
-    rates = [probe.inner(x, gradient, u) for u in steps]
+    rates = np.array([probe.inner(x, gradient, u) for u in steps])
 
-    def changes(t: float) -> Tensor:
-        # Both ways, as on one side alone the terms in t² and t³ can cancel.
-        values = [[objective.value(probe.call("retr", x, s * u)) for u in steps] for s in (t, -t)]
-        return torch.tensor(values, dtype=torch.float64, device="cpu") - value
+    @cache
+    def remainders(t: float) -> np.ndarray:
+        return np.array([objective.value(probe.call("retr", x, t * u)) for u in steps]) - value - t * rates
 
     def error(t: float) -> float:
-        predicted = torch.tensor(
-            [[t * rate for rate in rates], [-t * rate for rate in rates]], device="cpu", dtype=torch.float64
-        )
-        return size(changes(t) - predicted)
+        # Both ways, as on one side alone the terms in t² and t³ can cancel.
+        return math.hypot(*remainders(t), *remainders(-t))
 
-    eps = torch.finfo(x.dtype).eps
+    eps, fastest = torch.finfo(x.dtype).eps, float(abs(rates).max())
     noise = max(rounding_noise(error, eps * (size(x) or 1.0) / size(steps[0])), eps * abs(value))
-    signal = max(size(changes(1.0)), *map(abs, rates))
-    if signal <= 1000 * noise:
-        raise SkipError("the loss hardly depends on this weight, beside its noise: try float64")
-    slack = 10 * probe.tolerance * max(map(abs, rates))
-    return slope_measure(taylor_curve(error, expected=2, noise=noise, slack=slack))
+    if max(error(1.0), fastest) <= 1000 * noise:
+        raise SkipError("the loss hardly depends on this weight, or is noisy or jumps at this very point")
+    curve = taylor_curve(error, expected=2, noise=noise, slack=10 * probe.tolerance * fastest)
+    found = slope_measure(curve)
+    if found.residual > SLOPE_TOLERANCE:
+        # A wrong gradient leaves a remainder of c·t on both sides. A kink or a jump nearby does not.
+        last = curve.steps[max(curve.fitted.stop - 2, 0) :][:3]
+        quotients = np.array([remainders(side * t) / (side * t) for t in last for side in (1, -1)])
+        if not (np.ptp(quotients, axis=0) < abs(quotients.mean(0)) / 2).any():
+            raise SkipError(
+                f"the loss has a kink or a jump too near for {x.dtype}: try float64, or other data"
+            )
+    return found

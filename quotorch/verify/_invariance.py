@@ -40,7 +40,7 @@ def check_invariance(
     for objective in objectives(subject, loss, weight, seed, _default_weights):
         x, layout = objective.x, _layout(objective)
         limit = tolerance_for(x.dtype, tolerance)
-        value, gradient = objective.value(x), objective.gradient()
+        value, gradient = objective.value(x), objective.gradient(x)
         with seeded(seed + 1, x.device):  # rotations unlike the loss's own draws
             # What a step that is no rotation does to the loss: without that, "unchanged" says nothing.
             others = [x + noise_like(x) * (size(x) / 2) for _ in range(3)]
@@ -101,9 +101,9 @@ def _change(
     return Measure(abs(other - value) / scale, f"the loss goes from {value:.6g} to {other:.6g}")
 
 
-def _vertical_share(x: Tensor, gradient: Tensor | None, layout: Layout, response: float) -> Measure:
+def _vertical_share(x: Tensor, gradient: Tensor, layout: Layout, response: float) -> Measure:
     """Along LΛ the loss changes at the rate ⟨Lᵀ∇, Λ⟩, so invariance makes Lᵀ∇ symmetric."""
-    if gradient is None or not gradient.any():
+    if not gradient.any():
         raise SkipError("the gradient is zero")
     if not gradient.isfinite().all():
         raise FaultError("the gradient holds NaN or infinity")

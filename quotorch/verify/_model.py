@@ -23,13 +23,13 @@ def check_model(model: torch.nn.Module, *, tolerance: float | None = None) -> Re
     for name, weight in model.named_parameters():
         if (manifold := getattr(weight, "manifold", None)) is not None:
             probe = Probe(manifold, tolerance_for(weight.dtype, tolerance))
-            rows.append(run_check(name, partial(_distance, probe, weight), probe.tolerance))
+            rows.append(run_check(name, partial(_distance, probe, weight, tolerance), probe.tolerance))
     nothing = Check("constrained weights", "skipped", note="no parameter has a manifold")
     return Report(f"{type(model).__name__}: distance from the manifolds", tuple(rows or [nothing]))
 
 
 @torch.no_grad()
-def _distance(probe: Probe, weight: Tensor) -> Measure:
+def _distance(probe: Probe, weight: Tensor, tolerance: float | None) -> Measure:
     if weight.is_meta:
         raise SkipError("the weight is on the meta device")
     whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
@@ -37,11 +37,12 @@ def _distance(probe: Probe, weight: Tensor) -> Measure:
     if not x.isfinite().all():
         raise FaultError("the weight holds NaN or infinity")
     wide = widest(x) if probe.manifold.dtype is None else x  # the manifold's own tensors fix the dtype
-    limit = probe.tolerance
+    widened = x.dtype == torch.float64 and x.equal(x.float().double())  # it keeps float32's rounding
+    limit = tolerance_for(torch.float32 if widened else weight.dtype, tolerance)
     with seeded(0, x.device):
         distance = gap(probe.call("projx", wide), wide)
         # A mean over the matrix can hide one bad row, and an open manifold is at distance 0 from anything.
         ok, reason = probe.attempt("check_point_on_manifold", x, explain=True, atol=limit, rtol=limit)
     if not ok and distance <= limit:
         raise FaultError(str(reason))
-    return Measure(distance, f"{name_of(probe.manifold)}, {tuple(x.shape)}")
+    return Measure(distance, f"{name_of(probe.manifold)}, {tuple(x.shape)}", limit)

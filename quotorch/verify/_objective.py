@@ -40,13 +40,13 @@ class Objective:
         with torch.no_grad():
             return float(self._evaluate(x))
 
-    def gradient(self) -> Tensor | None:
-        """The Euclidean gradient; None if autograd finds no path from the weight to the loss."""
-        with torch.enable_grad():
-            x = self.x.clone().requires_grad_()
+    def gradient(self, x: Tensor) -> Tensor:
+        """The Euclidean gradient: zero if autograd finds no path from the weight to the loss."""
+        with torch.enable_grad(), seeded(self.seed, x.device):  # the backward pass runs users' code too
+            x = x.clone().requires_grad_()
             value = self._evaluate(x)
             (gradient,) = torch.autograd.grad(value, x, allow_unused=True) if value.requires_grad else (None,)
-        return None if gradient is None else gradient.to_dense()
+        return torch.zeros_like(x) if gradient is None else gradient.to_dense()
 
     def _evaluate(self, x: Tensor) -> Tensor:
         # Each call has the same dropout masks, and fresh copies for batch norm and the like to write into.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quotorch.verify._check import FaultError, Measure, SkipError, worst
-from quotorch.verify._probe import MissingError, Probe, checked, noise_like, size
+from quotorch.verify._probe import MissingError, Probe, checked, gap, noise_like, size
 
 
 def first_point(probe: Probe, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -35,9 +35,20 @@ def points_around(probe: Probe, x: Tensor) -> list[Tensor]:
         if probe.off_manifold(y).residual <= probe.tolerance:
             points.append(y)
     with contextlib.suppress(FaultError):
-        if probe.off_manifold(-points[-1]).residual <= probe.tolerance:
+        if _has_negative(probe, points[-1]):
             points.append(-points[-1])
     return points
+
+
+def _has_negative(probe: Probe, x: Tensor) -> bool:
+    if probe.off_manifold(-x).residual <= probe.tolerance:
+        return True
+
+    def accepts(y: Tensor) -> bool:
+        return probe.attempt("check_point_on_manifold", y, atol=probe.tolerance, rtol=probe.tolerance)
+
+    # A `projx` by that same QR sends −x to x. Then believe the manifold's own test, unless it is a stub.
+    return gap(probe.call("projx", -x), x) <= probe.tolerance and accepts(-x) and not accepts(-2 * x)
 
 
 def membership(probe: Probe, x: Tensor) -> Measure:

@@ -1,0 +1,127 @@
+"""`check_manifold` catches each fault that is planted in a manifold."""
+
+import math
+
+import geoopt
+import pytest
+import torch
+from test_verify_manifolds import Globe, Grassmann, check, faulty
+
+from quotorch.manifolds import Quotient, Stiefel
+
+
+def unfixed_qr(y):
+    return torch.linalg.qr(y).Q
+
+
+def _wrong_sign(self, x, u):
+    return -Quotient.proj_vertical(self, x, u)
+
+
+def _other_metric(self, x, u):
+    return self.proju(x, u @ (x.mT @ x))
+
+
+def _drop_a_direction(self, x, u):
+    lost = Globe.proju(self, x, torch.ones_like(x))
+    u = Globe.proju(self, x, u)
+    return u - lost * (lost * u).sum() / (lost * lost).sum()
+
+
+def _saddle(self, x, u, v=None, *, keepdim=False):
+    product = u * (u if v is None else v)
+    return product.sum(-1) - 3 * product[..., 0]
+
+
+FAULTS = {
+    "Sylvester sign": (faulty(Quotient, proj_vertical=_wrong_sign), (5, 3), "horizontal vs vertical"),
+    "QR sign": (faulty(Stiefel, retr=lambda _, x, u: unfixed_qr(x + u)), (5, 3), "retraction at zero"),
+    "QR sign, at points from that QR": (
+        faulty(geoopt.EuclideanStiefel, retr=lambda _, x, u: unfixed_qr(x + u)),
+        (5, 1),
+        "retraction first order",
+    ),
+    "small projection": (faulty(Stiefel, proju=Grassmann.proju), (5, 2), "projection rank"),
+    "small projection, quotient": (
+        faulty(Quotient, proj_vertical=lambda _, x, u: x @ torch.linalg.pinv(x) @ u),
+        (5, 2),
+        "projection rank",
+    ),
+    "small projection, user's": (faulty(Globe, proju=_drop_a_direction), (6,), "projection rank"),
+    "gradient of another metric": (faulty(Quotient, egrad2rgrad=_other_metric), (5, 3), "gradient"),
+    "no projection in transport": (
+        faulty(Stiefel, transp=lambda _, x, y, v: v),
+        (5, 3),
+        "transport tangency",
+    ),
+    "no projection in transport, user's": (
+        faulty(Globe, transp=lambda _, x, y, v: v),
+        (5,),
+        "transport tangency",
+    ),
+}
+MORE_FAULTS = {
+    "membership": faulty(Globe, random=lambda _, *size, **options: torch.full(size, 2.0, **options)),
+    "tangency": faulty(geoopt.Sphere, proju=lambda _, x, u: u),
+    "metric symmetry": faulty(
+        Globe, inner=lambda _, x, u, v=None: u @ ((w := u if v is None else v) + w.roll(1))
+    ),
+    "metric positivity": faulty(Globe, inner=_saddle),
+    "projection idempotent": faulty(Globe, proju=lambda self, x, u: 0.9 * Globe.proju(self, x, u)),
+    "projection self-adjoint": faulty(Globe, proju=lambda _, x, u: u - x**3 * (x @ u) / (x**4).sum()),
+    "retraction membership": faulty(Globe, retr=lambda _, x, u: x + u),
+    "retraction first order": faulty(Globe, retr=lambda self, x, u: self.projx(x + 1.01 * u)),
+    "transport at zero": faulty(Globe, transp=lambda _, x, y, v: 0 * v),
+    "transport linearity": faulty(Globe, transp=lambda self, x, y, v: self.proju(y, v) / v.norm()),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_planted_faults_are_caught(fault, dtype):
+    manifold, shape, name = FAULTS[fault]
+    report = check(manifold, shape, dtype=dtype)
+    assert not report.passed
+    assert report[name].residual > 3 * report[name].tolerance, report  # measured: no crash stands in
+
+
+@pytest.mark.parametrize("name", MORE_FAULTS)
+def test_the_other_checks_can_fail_too(name):
+    row = check(MORE_FAULTS[name], (40,))[name]
+    assert row.verdict == "failed"
+    assert row.residual > row.tolerance
+
+
+def test_drift_adds_up_what_one_step_hides():
+    leaky = faulty(Globe, retr=lambda self, x, u: self.projx(x + u) * x.norm() * (1 + 2e-6))
+    assert check(leaky, (5,), dtype=torch.float32, steps=300).failures == ["drift"]
+
+
+def test_the_qr_sign_is_caught_when_projx_shares_the_fault():
+    both = faulty(
+        geoopt.EuclideanStiefel, projx=lambda _, x: unfixed_qr(x), retr=lambda _, x, u: unfixed_qr(x + u)
+    )
+    report = check(both)
+    assert report["retraction at zero"].residual > 1
+    assert "`retr` jumps" in report["drift"].note
+
+
+def test_a_metric_that_depends_on_the_representative_is_caught():
+    manifold = faulty(Quotient, inner=lambda self, x, *us: Quotient.inner(self, x, *us) * (1 + x[0, 0] ** 2))
+    assert check(manifold)["group invariance"].note == "the representative matters to `inner`"
+
+
+@pytest.mark.parametrize(
+    ("method", "body", "name", "cause"),
+    [
+        ("proju", lambda *_: 1 / 0, "tangency", "`proju` raised ZeroDivisionError: division by zero"),
+        ("retr", lambda _, x, u: x * math.nan, "drift", "`retr` gave NaN"),
+        ("inner", lambda _, x, *us: x.sum() * math.nan, "metric positivity", "`inner` gave NaN"),
+        ("egrad2rgrad", lambda _, x, u: u[1:], "gradient", "shape (4,)"),
+        ("transp", lambda *_: None, "transport at zero", "`transp` gave NoneType"),
+        ("projx", lambda *_: [][0], "membership", "`projx` raised IndexError"),
+    ],
+)
+def test_nan_and_exceptions_are_failures_with_their_cause(method, body, name, cause):
+    report = check(faulty(Globe, **{method: body}), (5,))
+    assert name in report.failures
+    assert cause in report[name].note
