@@ -30,3 +30,10 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_feature_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QUOTORCH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -16,6 +16,7 @@ from quotorch.training.model import Embedder
 from quotorch.training.settings import Settings
 
 _CENTER_SAMPLES = 20
+_BOUNDARY_SHARE = 0.6  # the best of 0.4 to 0.9 on held-out classes
 
 
 def build_sampler(s: Settings, labels: Sequence[str]) -> SeededSampler:
@@ -93,12 +94,11 @@ class _TwoStreams(Criterion):
 
 
 def suitable_boundary(embeddings: Tensor, codes: Tensor) -> float:
-    """Halfway between the median distance within classes and that between them."""
+    """A fixed share of the median distance between samples of different classes."""
     order = codes.argsort(stable=True)
-    within = (embeddings[order[1:]] - embeddings[order[:-1]]).norm(dim=1)[codes[order].diff() == 0]
     across = order.roll(len(order) // 2)
     between = (embeddings[order] - embeddings[across]).norm(dim=1)[codes[order] != codes[across]]
-    return max(round(float(within.median() + between.median()) / 2, 2), 0.1)
+    return max(round(_BOUNDARY_SHARE * float(between.median()), 2), 0.1)
 
 
 class Episodes(Criterion):

@@ -111,7 +111,7 @@ def _weights(result: Fit) -> dict[str, Any] | None:
     figure = Figure(figsize=(6.4, 5.4), layout="constrained")
     axes = figure.subplots()
     figure.colorbar(
-        axes.imshow(omega.masked_fill(torch.eye(len(omega), dtype=torch.bool), torch.nan)), label="ω"
+        axes.imshow(omega.masked_fill(torch.eye(len(omega), dtype=torch.bool), torch.nan).numpy()), label="ω"
     )
     axes.set(xlabel="the other class", ylabel="the query's class")
     return {"image": _png(figure), "classes": len(omega)}

@@ -54,7 +54,7 @@ def _matlab(path: Path) -> dict[str, Any]:
 
 
 def _cars_in(folder: Path, annotations: Any, field: str, names: Any) -> Iterator[Entry]:
-    for car in annotations:
+    for car in annotations.flat:
         yield folder / str(car[field]), str(names[car["class"] - 1]), car["class"] <= 98
 
 

@@ -116,15 +116,18 @@ def _key(header: str) -> str:
 
 def _located(folder: Path, name: str) -> Path | None:
     """A table may come from Windows, or spell an accent in another way than the disk does."""
-    name = name.replace("\\", "/")
-    spellings = (folder / one for one in (name, tidy(name), unicodedata.normalize("NFD", name)))
+    forward = name.replace("\\", "/")
+    spellings = (
+        folder / one for one in (name, forward, tidy(forward), unicodedata.normalize("NFD", forward))
+    )
     return next((path for path in spellings if path.is_file()), None)
 
 
 def _warn_of_near_twins(path: Path, labels: set[str]) -> None:
     seen: dict[str, str] = {}
     for label in sorted(labels):
-        twin = seen.setdefault(" ".join(label.casefold().removesuffix(".0").split()), label)
+        plain = unicodedata.normalize("NFKC", label).casefold().removesuffix(".0")
+        twin = seen.setdefault(re.sub(r"[\s\0_]|\.$", "", plain), label)
         if twin != label:
             warnings.warn(f"{path} has both {twin!r} and {label!r}, which count as two classes", stacklevel=1)
             return
