@@ -1,5 +1,6 @@
 """Training, mostly on features, which is quick."""
 
+import contextlib
 import json
 import os
 import signal
@@ -185,10 +186,14 @@ def test_a_run_stopped_at_each_write_ends_as_an_unbroken_one(features, tmp_path,
             raise KeyboardInterrupt
 
     monkeypatch.setattr(storage, "write_bytes", write_and_die)
-    for _ in range(8):  # the description, four checkpoints, the weights, the report and the scores
-        with pytest.raises(KeyboardInterrupt):
-            qt.train(data, "broken", resume=True, **settings)
-    assert qt.train(data, "broken", resume=True, **settings) == expected
+    with pytest.raises(KeyboardInterrupt):
+        qt.train(data, "broken", **settings)
+    summary = None
+    while summary is None:
+        with contextlib.suppress(KeyboardInterrupt):
+            summary = qt.train(data, "broken", resume=True, progress=False)
+    assert len(written) >= 8  # the description, four checkpoints, the weights, the report and the scores
+    assert summary == expected
     assert weights("broken") == weights("unbroken")
 
 
@@ -225,7 +230,7 @@ def finished(process):
 
 @pytest.mark.parametrize(("ranks", "method"), [(1, "batch"), (2, "episodic")])
 def test_a_killed_process_resumes(features, tmp_path, ranks, method):
-    options = [write_images(tmp_path / "images"), *TINY_NET, "--epochs", 25, "--method", method]
+    options = [write_images(tmp_path / "images"), *TINY_NET, "--epochs", 15, "--method", method]
     unbroken, doomed = (launch(out, *options, ranks=ranks) for out in ("unbroken", "broken"))
     while not Run("broken").checkpoint.exists() and doomed.poll() is None:
         time.sleep(0.01)

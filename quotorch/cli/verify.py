@@ -7,6 +7,7 @@ import click
 import torch
 
 from quotorch._errors import UserError
+from quotorch.cli.options import check_suffix
 from quotorch.manifolds import Quotient, Stiefel
 from quotorch.verify import check_manifold
 
@@ -28,8 +29,7 @@ def verify(device: str, dtype: str, seed: int, plot: Path | None, as_json: bool)
     precision = getattr(torch, dtype)
     _require(device, precision)
     if plot is not None:
-        if plot.suffix.lower() not in (".png", ".pdf", ".svg"):
-            raise UserError(f"--plot is {plot}: end its name in .png, .pdf or .svg")
+        check_suffix("--plot", plot, ".png", ".pdf", ".svg")
         plot.parent.mkdir(parents=True, exist_ok=True)
     cases = [
         *((Quotient(metric=name), 1) for name in _METRICS),

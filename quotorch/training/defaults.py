@@ -28,7 +28,10 @@ def completed(given: Settings, *, images: bool) -> Settings:
         s = _filled(s, finetune=not s.pretrained)
     elif s.backbone:
         raise UserError("--backbone has no effect on features: drop it, or give images")
-    s = _filled(s, loss=LOSSES[s.method][0], lr=_RATES[s.optimizer], network="prototypical")
+    scratch = s.finetune and not s.pretrained
+    s = _filled(
+        s, loss=LOSSES[s.method][0], lr=_RATES[s.optimizer] * (3 if scratch else 1), network="prototypical"
+    )
     if s.backbone == SCRATCH and s.pretrained:
         raise UserError(f"{SCRATCH} has no published weights: drop --pretrained")
     if s.loss not in LOSSES[s.method]:

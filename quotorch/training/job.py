@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from quotorch.training.fitting import Task, fit
 from quotorch.training.holdout import Holdout, without_lone_samples
 from quotorch.training.loop import Loss
 from quotorch.training.machine import choose_machine, joining_ranks
-from quotorch.training.preparation import prepare
+from quotorch.training.preparation import plan, prepare
 from quotorch.training.report import render_report
 from quotorch.training.run import Run
 from quotorch.training.settings import Settings, flag
@@ -55,6 +56,8 @@ def train(
         samples = without_lone_samples(samples)
         fingerprint = samples.fingerprint()
         if stored is None:
+            if resume:
+                warnings.warn(f"{run.folder} has nothing to resume, so training starts anew", stacklevel=2)
             chosen = defaults.completed(given, images=samples.features is None)
         else:
             chosen = _resumed_settings(stored, given, fingerprint, run)
@@ -62,15 +65,17 @@ def train(
                 return machine.on_first(lambda: storage.read_json(run.scores))
         if chosen.loss == "custom" and custom is None:
             raise UserError("a custom loss is a function: pass it to quotorch.train as loss=")
-        task, holdout = prepare(chosen, samples, machine)
-        task.custom_loss = custom
+        chosen, model, holdout = plan(chosen, samples, machine)
 
-        def begin() -> None:
+        def claim() -> None:
             stack.enter_context(run.locked())
-            if _stored_run(run, resume) is None:  # asked again, now that no one else can begin
-                run.begin(task.settings, task.model, fingerprint)
+            _stored_run(run, resume)  # asked again, now that no one else can begin
+            run.begin(chosen, model, fingerprint)  # before the slow part, so that --resume finds the settings
 
-        machine.on_first(begin)
+        machine.on_first(claim)
+        task = prepare(chosen, model, holdout, samples, machine)
+        task.custom_loss = custom
+        machine.on_first(lambda: run.begin(task.settings, model, fingerprint))
         return _complete(task, holdout, run)
 
 

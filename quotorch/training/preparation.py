@@ -21,8 +21,8 @@ from quotorch.training.settings import Settings
 _WORTH_MIRRORING = 0.01  # of MAP@R
 
 
-def prepare(s: Settings, samples: Samples, machine: Machine) -> tuple[Task, Holdout]:
-    """Every quick refusal comes before the features, which take the time."""
+def plan(s: Settings, samples: Samples, machine: Machine) -> tuple[Settings, Embedder, Holdout]:
+    """All that is quick, so that every refusal comes before the features, which take the time."""
     codes = samples.codes()
     holdout = hold_out(codes, s.validation, s.seed)
     torch.manual_seed(s.seed)
@@ -38,19 +38,23 @@ def prepare(s: Settings, samples: Samples, machine: Machine) -> tuple[Task, Hold
         s.backbone, bool(s.pretrained), width, s.dim, s.head, s.metric, s.network == "relation"
     )
     model = Embedder(architecture, backbone).to(machine.device)
+    return s, model, holdout
+
+
+def prepare(s: Settings, model: Embedder, holdout: Holdout, samples: Samples, machine: Machine) -> Task:
+    """Compute the features, start the head, and settle the settings that depend on them."""
+    features, backbone, codes = samples.features, model.backbone, samples.codes()
     if backbone is not None:
         backbone.precision = machine.precision
         features = features_of(backbone, samples.names, machine)
-        if not s.finetune:
-            judged = holdout.validation
-            mirror = (
-                _mirror_helps(backbone, samples.take(judged), features[judged], machine)
-                if s.mirror is None
-                else s.mirror
+        if s.mirror is None and not s.finetune:
+            held = holdout.validation
+            s = dataclasses.replace(
+                s, mirror=_mirror_helps(backbone, samples.take(held), features[held], machine)
             )
-            s = dataclasses.replace(s, mirror=mirror)
-            backbone.preprocessing = dataclasses.replace(backbone.preprocessing, mirror=mirror)
-            features = features_of(backbone, samples.names, machine) if mirror else features
+        backbone.preprocessing = dataclasses.replace(backbone.preprocessing, mirror=bool(s.mirror))
+        if s.mirror:
+            features = features_of(backbone, samples.names, machine)
     assert features is not None
     task = Task(s, samples, codes, features, model, machine)
     task.start(holdout.training)
@@ -61,7 +65,7 @@ def prepare(s: Settings, samples: Samples, machine: Machine) -> tuple[Task, Hold
                 (features[rows] - features[rows].mean(0)).to(machine.device) + model.head.center
             )
         task.settings = dataclasses.replace(s, boundary=suitable_boundary(start.cpu(), codes[rows]))
-    return task, holdout
+    return task
 
 
 def _mirror_helps(backbone: Backbone, held: Samples, features: Tensor, machine: Machine) -> bool:

@@ -47,8 +47,16 @@ class Run:
             held = filelock.FileLock(self.folder / _LOCK).acquire(timeout=0)
         except filelock.Timeout as error:
             raise UserError(f"another process is training into {self.folder}") from error
-        with held:
-            yield
+        try:
+            with held:
+                yield
+        except UserError:
+            if self.state() == "begun":  # nothing was learned, and the user will change something
+                for path in (self.description, self.folder / _LOCK):
+                    path.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    self.folder.rmdir()
+            raise
 
     def begin(self, settings: Settings, model: Embedder, fingerprint: str) -> None:
         preprocessing = None if model.backbone is None else dataclasses.asdict(model.backbone.preprocessing)
