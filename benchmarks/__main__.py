@@ -3,27 +3,30 @@
 import click
 import torch
 
-from benchmarks import clients, steps
+from benchmarks import clients, growth, steps, timing
+from benchmarks.chart import save_chart
 
 SUITES = {
-    "stiefel": steps.stiefel,
-    "others": steps.others,
-    "quotient": steps.quotient,
-    "plain": steps.plain,
-    "triplets": clients.triplets,
-    "retrieval": clients.retrieval,
-    "memory": clients.memory,
+    suite.__name__: suite
+    for suite in (
+        *(steps.stiefel, steps.many, steps.quotient, clients.triplets, clients.retrieval),
+        *(steps.plain, steps.resnet, steps.others, growth.growth),
+    )
 }
 
 
 @click.command()
 @click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)))
 @click.option("--device", default="cpu", show_default=True)
-def main(suites, device):
+@click.option("--chart", type=click.Path(dir_okay=False), help="Draw the peers' times into this file.")
+def main(suites, device, chart):
     print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads, float32\n")
     print("| work | by | ms | time against the first row |\n|---|---|--:|--:|")
     for name in suites or SUITES:
+        torch.manual_seed(0)
         SUITES[name](device)
+    if chart:
+        save_chart(timing.MEASURED, chart)
 
 
 main()

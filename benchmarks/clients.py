@@ -1,8 +1,6 @@
 """The triplet loss and the retrieval scores, against pytorch-metric-learning."""
 
 import functools
-import subprocess
-import sys
 
 import torch
 from pytorch_metric_learning import distances, losses, miners
@@ -33,7 +31,7 @@ def triplets(device):
         labels = torch.arange(batch, device=device) // per_class
         calls = {name: functools.partial(_value_and_gradient, loss, x, labels) for name, loss in both.items()}
         torch.testing.assert_close(calls["quotorch"](), calls[PEER](), atol=2e-5, rtol=1e-4)
-        print_rows(f"`semihard-all`, batch {batch}", median_seconds(calls, rounds=11))
+        print_rows(f"`semihard-all`, batch {batch}", median_seconds(calls, rounds=21))
 
 
 def retrieval(device):
@@ -50,21 +48,3 @@ def retrieval(device):
     expected = [theirs[name] for name in names]
     torch.testing.assert_close([ours.recall[1], ours.map_at_r, ours.r_precision], expected, atol=1e-4, rtol=0)
     print_rows("retrieval scores, 20,000×128", median_seconds(contenders, rounds=5))
-
-
-_MEMORY = """
-import torch, quotorch as qt
-def megabytes(field):
-    return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(field)) / 1e3
-x = torch.randn(60_000, 512)
-before = megabytes("VmRSS")
-qt.evaluation.retrieval(x, torch.arange(60_000) // {per_class})
-print(round(megabytes("VmHWM") - before))
-"""
-
-
-def memory(device):
-    """In a process of its own, so that the peak is this job's. Linux only."""
-    for per_class in (5, 6_000):
-        peak = subprocess.check_output([sys.executable, "-c", _MEMORY.format(per_class=per_class)], text=True)
-        print(f"\nScoring 60,000×512, {per_class:,} a class, takes {peak.strip()} MB beyond its input.")

@@ -5,6 +5,8 @@ import time
 
 import torch
 
+MEASURED = []
+
 
 def median_seconds(contenders, *, rounds=7, burst=0.15):
     """The median time of a call of each contender. A round gives each about ``burst`` seconds."""
@@ -33,8 +35,9 @@ def _wait_for_device():
         torch.cuda.synchronize()
 
 
-def print_rows(work, times, ours="quotorch"):
+def print_rows(work, times):
+    MEASURED.append((work, times))
+    first = next(iter(times))
     for name, seconds in times.items():
-        ratio = "" if name == ours else f"{seconds / times[ours]:.2f}×"
-        print(f"| {work} | {name} | {seconds * 1e3:,.2f} | {ratio} |", flush=True)
-        work = ""
+        ratio = "" if name == first else f"{seconds / times[first]:.3f}×"
+        print(f"| {work if name == first else ''} | {name} | {seconds * 1e3:,.2f} | {ratio} |", flush=True)

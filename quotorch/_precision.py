@@ -8,6 +8,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from quotorch._device import products_are_exact
+
 Method = TypeVar("Method", bound=Callable[..., Any])
 _NO_CONTEXT = contextlib.nullcontext()
 
@@ -30,11 +32,11 @@ def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 
 def in_working_precision(method: Method) -> Method:
-    """Run a method of a point ``x`` outside autocast in at least float32, and answer in x's dtype."""
+    """Run a method of a point ``x`` in at least float32, without autocast or TF32, and answer in x's dtype."""
 
     @functools.wraps(method)
     def wrapper(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        dtype = working_dtype(x.dtype)
+        dtype = working_dtype(x.dtype) if products_are_exact(x) else torch.float64
 
         def widen(value: Any) -> Any:
             return value.to(dtype) if isinstance(value, Tensor) else value

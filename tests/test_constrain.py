@@ -2,6 +2,7 @@ import geoopt
 import pytest
 import scipy.linalg
 import torch
+import torch.nn.utils.prune
 from helpers import close, drift, orthonormal, small_batch, small_model, train
 from torch import nn
 
@@ -158,3 +159,31 @@ def test_a_released_model_exports(trained, tmp_path):
     torch.onnx.export(program, f=tmp_path / "model.onnx", input_names=["x"], verbose=False)
     (output,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
     close(torch.tensor(output), trained(x))
+
+
+def test_a_model_can_be_scripted_and_traced(trained):
+    x, _ = small_batch()
+    for converted in (torch.jit.script(trained), torch.fx.symbolic_trace(trained)):
+        close(converted(x), trained(x))
+
+
+def test_a_transformer_uses_a_layers_scale_or_refuses_it():
+    block, x = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True).eval(), torch.randn(2, 3, 8)
+    block.linear1 = qt.nn.StiefelLinear(8, 16, bias=True)
+    block.linear1.scale.data.uniform_(2, 3)
+    expected = block(x)
+    with torch.no_grad():
+        close(block(x), expected)
+    with pytest.raises(ValueError, match="scale=False"):
+        block.self_attn.out_proj = qt.nn.StiefelLinear(8, 8)
+
+
+def test_an_embedding_goes_on_the_poincare_ball():
+    assert qt.nn.constrain(nn.Embedding(100, 4), geoopt.PoincareBall()).weight.norm(dim=1).max() < 1
+
+
+def test_release_refuses_a_pruned_layer():
+    layer = torch.nn.utils.prune.identity(qt.nn.StiefelLinear(8, 4), "weight")
+    layer.weight = layer.weight.detach()
+    with pytest.raises(ValueError, match="pruned"):
+        qt.nn.release(layer)

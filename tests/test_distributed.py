@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import close, model_drift, same_weights, small_batch, small_model
+from helpers import close, drift, model_drift, same_weights, small_batch, small_model
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
@@ -93,17 +93,38 @@ def initialized_under_fsdp(rank, _):
     return start, gathered(fit(model, qt.optim.RiemannianAdam(model.parameters()), SHARES[rank]))
 
 
+def averaged_under_fsdp(rank, _):
+    model = seeded_model()
+    model.append(torch.nn.Linear(3, 3, dtype=torch.float64)).append(
+        qt.nn.StiefelLinear(3, 3, dtype=torch.float64)
+    )
+    average = torch.optim.swa_utils.AveragedModel(model, avg_fn=qt.optim.averaging_fn(model))
+    sharded(average.module)
+    optimizer = sgd(sharded(model))
+    for step in range(3):
+        average.update_parameters(fit(model, optimizer, SHARES[rank], [step]))
+    return gathered(average.module)
+
+
 def batches(*_):
     return list(qt.samplers.ClassBalancedSampler(torch.arange(64) % 8, classes_per_batch=2))
 
 
-CASES = [under_ddp, under_zero, under_fsdp, resumed_under_fsdp, initialized_under_fsdp, batches]
+CASES = [
+    under_ddp,
+    under_zero,
+    under_fsdp,
+    resumed_under_fsdp,
+    initialized_under_fsdp,
+    averaged_under_fsdp,
+    batches,
+]
 
 
 def work(rank, folder):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    warnings.filterwarnings("error", message=".*manifold")
+    warnings.filterwarnings("error", message=".*manifold", category=UserWarning)
     distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.save({case.__name__: case(rank, folder) for case in CASES}, folder / f"{rank}.pt")
     distributed.destroy_process_group()
@@ -141,3 +162,8 @@ def test_ranks_get_disjoint_batches_that_cover_the_data(ranks):
     first, second = ([index for batch in rank["batches"] for index in batch] for rank in ranks)
     assert len(first) == len(second)
     assert sorted(first + second) == list(range(64))
+
+
+def test_a_sharded_average_keeps_each_weight_as_it_is_constrained_or_plain(ranks):
+    state = ranks[1]["averaged_under_fsdp"]
+    assert drift(state["8.weight"]) < 1e-12 < 0.1 < drift(state["7.weight"])

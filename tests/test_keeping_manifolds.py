@@ -255,3 +255,32 @@ def test_a_run_under_torchs_adam_continues_under_ours():
     ours.step()
     expected = 0.999 * theirs.state[layer.weight]["exp_avg_sq"].mean(0)
     close(ours.state[layer.weight]["exp_avg_sq"].flatten(), expected, scale=expected.max())
+
+
+@pytest.mark.parametrize("swap", [lambda layer: layer.double(), lambda layer: loaded(layer, layer)])
+def test_a_swapped_weight_is_tagged_again_before_anything_reads_it(swap):
+    layer = qt.nn.constrain(nn.Linear(8, 4, bias=False), qt.manifolds.Stiefel())
+    weight = layer.weight
+    with future("swap"):
+        swap(layer)
+    assert isinstance(weight, geoopt.ManifoldParameter)
+
+
+def test_the_last_constraint_on_a_tied_weight_holds():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9, bias=False))
+    model[1].weight = qt.nn.constrain(model[0], qt.manifolds.Quotient()).weight
+    qt.nn.constrain(model[0], qt.manifolds.Stiefel())
+    assert [layer.weight.manifold.name for layer in model] == ["Stiefel"] * 2
+
+
+def test_all_holders_in_the_given_model_keep_the_manifold_when_a_tie_is_cut():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9, bias=False))
+    model[1].weight = model[0].weight
+    qt.nn.constrain(model, qt.manifolds.Stiefel(), name="0.weight").to("meta").to_empty(device="cpu")
+    assert [type(layer.weight) for layer in model] == [geoopt.ManifoldParameter] * 2
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weight_norm_says_that_it_drops_the_constraint():
+    with pytest.warns(UserWarning, match="constraint is lost"):
+        nn.utils.weight_norm(qt.nn.constrain(nn.Linear(8, 4), qt.manifolds.Stiefel()))

@@ -100,7 +100,7 @@ def test_adaptive_steps_equal_a_plain_loop(manifold, kind, device):
         tangent = manifold.egrad2rgrad(x, euclidean)
         rows = tangent.square().mean(1, keepdim=True)
         if kind is RiemannianAdam:
-            mean, square = 0.9 * manifold.proju(x, mean) + 0.1 * tangent, 0.999 * square + 0.001 * rows
+            mean, square = 0.9 * mean + 0.1 * tangent, 0.999 * square + 0.001 * rows
             direction = mean / (1 - 0.9**step) / ((square / (1 - 0.999**step)).sqrt() + 1e-8)
         else:
             square = 0.99 * square + 0.01 * rows
@@ -276,7 +276,6 @@ def test_steps_below_bfloat16_resolution_add_up(manifold):
         (lambda p: RiemannianSGD([{"params": p, "lr": -1}]), ValueError, "lr is -1"),
         (lambda p: RiemannianSGD(p, nesterov=True), ValueError, "Nesterov"),
         (lambda p: RiemannianSGD(p, differentiable=True), ValueError, "differentiable=True is not"),
-        (lambda p: RiemannianAdam(p, capturable=True), ValueError, "capturable=True is not"),
         (lambda p: RiemannianRMSprop(p, stabilize=10), TypeError, "stabilize"),
     ],
 )

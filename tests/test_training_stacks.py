@@ -33,14 +33,14 @@ def test_a_model_compiles_to_one_graph(twins):
 
 @pytest.mark.parametrize("build", OPTIMIZERS)
 def test_a_compiled_step_equals_eager(twins, build):
-    model, eager = twins
-    model[5].bias.requires_grad_(False), eager[5].bias.requires_grad_(False)  # its gradient is rounding noise
-    for twin in twins:
-        twin[4].bias.requires_grad_(False)
-    optimizer = build(model.parameters())
-    optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
-    same_weights(train(model, optimizer), train(eager, build(eager.parameters())), 1e-3)
-    assert model_drift(model) < 2e-6
+    for model in twins:
+        model.double()
+        optimizer = build([{"params": model[:3].parameters()}, {"params": model[3:].parameters(), "lr": 0.01}])
+        if model is twins[0]:
+            optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+        train(model, optimizer)
+    same_weights(*twins, 1e-6)
+    assert model_drift(twins[0]) < 1e-12
 
 
 def test_a_whole_training_step_compiles_with_inductor():

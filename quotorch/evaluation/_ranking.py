@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from quotorch._device import products_are_exact
 from quotorch._precision import no_autocast, widest
 
 _CHUNK_ENTRIES = 2**23  # distances held at once
@@ -26,7 +27,7 @@ def ranked_hits(
     """
     with no_autocast(queries.device):
         unsure = torch.arange(len(queries), device=queries.device)
-        if _float32_products_are_exact(queries.device):
+        if products_are_exact(queries[:0].float()):
             search = _Search(queries, labels, gallery, gallery_labels, torch.float32)
             doubts = []
             for rows in search.chunks(unsure, depth):
@@ -39,11 +40,6 @@ def ranked_hits(
             search = _Search(queries, labels, gallery, gallery_labels, widest(queries[:1]).dtype)
             for rows in search.chunks(unsure, depth):
                 yield rows, search.rank_with_ties(rows, depth)
-
-
-def _float32_products_are_exact(device: torch.device) -> bool:
-    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    return backend.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
 
 
 class _Search:
@@ -67,6 +63,7 @@ class _Search:
         self.scale = 2.0 ** -min(max(math.frexp(largest)[1], -reach), reach)
         self.references = self._standardized(references)
         self.norms = torch.linalg.vector_norm(self.references, dim=1).square_()
+        self.buffer = self.norms[:0]
         # Rounding moves a squared distance by less than this, times (‖q‖ + ‖g‖)².
         self.rounding = torch.finfo(dtype).eps * (4 + math.sqrt(queries.shape[1]))
 
@@ -95,7 +92,11 @@ class _Search:
     def _shifted_distances(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """‖q − g‖² − ‖q‖², which ranks as the distance does, and ‖q‖²."""
         queries = self._standardized(self.queries[rows])
-        distances = torch.addmm(self.norms, queries, self.references.T, alpha=-2)
+        if len(self.buffer) < len(rows):  # fresh memory of this size costs a third as much as the product
+            self.buffer = queries.new_empty(len(rows), len(self.references))
+        distances = torch.addmm(
+            self.norms, queries, self.references.T, alpha=-2, out=self.buffer[: len(rows)]
+        )
         if self.leave_one_out:
             distances.scatter_(1, rows[:, None], torch.inf)
         return distances, queries.square().sum(1, keepdim=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quotorch._checks import check_positive
+from quotorch._device import reads_are_free
 from quotorch._precision import no_autocast
 
 Distance = Callable[[Tensor, Tensor], Tensor]
@@ -60,18 +61,18 @@ class Centers(torch.nn.Module):
             raise RuntimeError(
                 "there are no class centres yet: call `refresh(embeddings, labels)` whenever `refresh_due`"
             )
-        means = self.means if classes is None else self.means[self._rows(classes)]
-        return (self._distances(means) / (-2 * float(self.sigma) ** 2)).exp()
+        means = self.means if classes is None else self._means_of(classes)
+        return (self._distances(means) / (-2 * self.sigma**2)).exp()
 
-    def _rows(self, classes: Tensor) -> Tensor:
+    def _means_of(self, classes: Tensor) -> Tensor:
         classes = torch.as_tensor(classes, device=self.classes.device).contiguous()
         rows = torch.searchsorted(self.classes, classes).clamp_max(len(self.classes) - 1)
         unknown = self.classes[rows] != classes
-        if unknown.any():
+        if reads_are_free(unknown) and unknown.any():
             raise ValueError(
                 f"class {classes[unknown][0].item()} has no centre: give `refresh` samples of every class"
             )
-        return rows
+        return self.means[rows].masked_fill(unknown.view(-1, *[1] * (self.means.dim() - 1)), torch.nan)
 
     def _distances(self, means: Tensor) -> Tensor:
         with torch.no_grad(), no_autocast(means.device):

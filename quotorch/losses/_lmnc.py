@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from quotorch._checks import check_positive
+from quotorch._device import reads_are_free
 from quotorch._precision import working_dtype
 
 
@@ -64,7 +65,7 @@ def checked_episode(distances: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]
             f"give one integer a query, as ({queries},)"
         )
     outside = (targets < 0) | (targets >= ways)
-    if outside.any():
+    if reads_are_free(outside) and outside.any():
         raise ValueError(
             f"a target is {int(targets[outside][0])} in an episode of {ways} ways: "
             f"give each query's column in the distances, from 0 to {ways - 1}, and not its label"

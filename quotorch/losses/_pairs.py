@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quotorch._device import reads_are_free
 from quotorch._precision import working_dtype
 
 
@@ -80,7 +81,7 @@ def positives_of(labels: Tensor, most: int | None) -> tuple[Tensor, Tensor]:
     ordered, order = labels.sort(stable=True)
     start = torch.searchsorted(ordered, labels.contiguous())
     size = torch.searchsorted(ordered, labels.contiguous(), right=True) - start
-    width = max(int(size.max()) - 1, 1)
+    width = max(int(size.max()) - 1 if reads_are_free(labels) else len(labels) - 1, 1)
     offsets = torch.arange(1, min(width, most or width) + 1, device=labels.device)
     place = (order.argsort() - start)[:, None] + offsets
     return order[start[:, None] + place % size[:, None]], offsets < size[:, None]

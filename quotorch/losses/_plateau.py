@@ -26,6 +26,7 @@ class Plateau(torch.nn.Module):
         self.window = window
         self.tolerance = tolerance
         self.group = group
+        self.calls = 0
         self.register_buffer("total", torch.zeros(()))
         self.register_buffer("count", torch.tensor(0))
         self.register_buffer("previous", torch.tensor(torch.inf))
@@ -35,18 +36,25 @@ class Plateau(torch.nn.Module):
         if distributed.is_available() and distributed.is_initialized():
             distributed.all_reduce(loss, group=self.group)
             loss /= distributed.get_world_size(self.group)
-        if not loss.isfinite():  # a step that a gradient scaler skips says nothing about convergence
+        finite = loss.isfinite()  # a step that a gradient scaler skips says nothing about convergence
+        self.total += torch.where(finite, loss, 0).to(self.total)
+        self.count += finite.to(self.count)
+        self.calls += 1
+        if self.calls < self.window or self.count < self.window:  # so the host reads a value once a window
             return False
-        self.total += loss.to(self.total)
-        self.count += 1
-        if self.count < self.window:
-            return False
+        self.calls = 0
         mean = self.total / self.count
         reached = bool(mean >= (1 - self.tolerance) * self.previous)
         self.previous.copy_(mean)
         self.total.zero_()
         self.count.zero_()
         return reached
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.calls)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.calls = int(state)
 
     def extra_repr(self) -> str:
         return f"window={self.window}, tolerance={self.tolerance}"

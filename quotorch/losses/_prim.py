@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor
 
-# Counting the classes makes the host wait for an accelerator. Up to this batch size, don't.
+from quotorch._device import reads_are_free
+
+# Without counting the classes, Prim takes a step for each sample. Past this many, waiting for a count is quicker.
 _LARGEST_UNCOUNTED = 128
 
 
 def spanning_forest(distances: Tensor, same: Tensor) -> Tensor:
     """An (n, n) mask that holds each edge once. ``same`` says which pairs share a class."""
     roots, steps = same.byte().argmax(1), len(same) - 1  # enough for any labels
-    if same.device.type == "cpu" or len(same) > _LARGEST_UNCOUNTED:
+    if reads_are_free(same) or len(same) > _LARGEST_UNCOUNTED:
         roots, steps = roots.unique(), int(same.sum(1).max()) - 1
     return grow_trees(distances, same, roots, steps)
 

@@ -30,9 +30,6 @@ class WLMNCLoss(torch.nn.Module):
         group: the ranks that train together. The default is all.
     """
 
-    switched: Tensor
-    age: Tensor
-
     def __init__(
         self,
         *,
@@ -54,8 +51,9 @@ class WLMNCLoss(torch.nn.Module):
         self._centers = Centers(distance, sigma)
         self._plateau = Plateau(window, tolerance, group)
         self._of_all_ranks = GatheredLoss(torch.nn.Identity(), group=group)
-        self.register_buffer("switched", torch.tensor(False))
-        self.register_buffer("age", torch.tensor(0))  # episodes since the last refresh
+        # These steer every call, so they live on the host, and are saved as the extra state.
+        self._switched = False
+        self._age = 0  # episodes since the last refresh
 
     def forward(self, distances: Tensor, targets: Tensor, classes: Tensor) -> Tensor:
         """``classes`` holds the training label of each column of ``distances``."""
@@ -71,7 +69,7 @@ class WLMNCLoss(torch.nn.Module):
         weights = self.weights(classes) if weighted and (self.training or len(self.centers)) else None
         loss = nearest_center_loss(distances, targets, self.margin, self.beta, weights)
         if self.training:
-            self.age += 1
+            self._age += 1
             if not weighted and self._plateau.reached_after(loss):
                 self.switch()
         return loss
@@ -79,12 +77,12 @@ class WLMNCLoss(torch.nn.Module):
     @property
     def weighted(self) -> bool:
         """Whether the switch from LMNC has come."""
-        return bool(self.switched)
+        return self._switched
 
     @property
     def refresh_due(self) -> bool:
         """True right after the switch, and ``refresh_every`` episodes after each refresh from then on."""
-        return self.weighted and (len(self.centers) == 0 or int(self.age) >= self.refresh_every)
+        return self.weighted and (len(self.centers) == 0 or self._age >= self.refresh_every)
 
     @property
     def centers(self) -> Tensor:
@@ -99,8 +97,7 @@ class WLMNCLoss(torch.nn.Module):
     def switch(self) -> None:
         """Start weighting, converged or not. Call it on all ranks at one step. A repeat does nothing."""
         if not self.weighted:
-            self.switched.fill_(True)
-            self.age.fill_(self.refresh_every)
+            self._switched, self._age = True, self.refresh_every
 
     def refresh(self, embeddings: Tensor, labels: Tensor) -> None:
         """Make the centres the class means of ``embeddings``, which may be vectors or feature maps.
@@ -110,11 +107,17 @@ class WLMNCLoss(torch.nn.Module):
         rows, labels = checked_batch(embeddings.flatten(1) if embeddings.dim() > 2 else embeddings, labels)
         embeddings = rows.detach().reshape(embeddings.shape)
         self._centers.update(self._of_all_ranks(embeddings), self._of_all_ranks(labels))
-        self.age.zero_()
+        self._age = 0
 
     def weights(self, classes: Tensor | None = None) -> Tensor:
         """The matrix ω of these labels, or of all in order. Row k is for the queries of class k."""
         return self._centers.weights(classes)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self._switched, self._age])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._switched, self._age = bool(state[0]), int(state[1])
 
     def extra_repr(self) -> str:
         return f"margin={self.margin}, beta={self.beta}, refresh_every={self.refresh_every}"

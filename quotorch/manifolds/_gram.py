@@ -9,7 +9,7 @@ from quotorch._precision import widest
 from quotorch.manifolds._linalg import identity_like
 
 # Past this condition number of G, float32 leaves its small eigenvalues fewer than four digits.
-_FLOAT32_CONDITION = 1e3
+FLOAT32_CONDITION = 1e3
 
 
 class Gram:
@@ -27,7 +27,7 @@ class Gram:
         point = x.detach()
         values, vectors = _eigh_of_gram(point)
         limits = torch.finfo(x.dtype)
-        if not (values[..., 0] * _FLOAT32_CONDITION > values[..., -1]).all():
+        if not (values[..., 0] * FLOAT32_CONDITION > values[..., -1]).all():
             if x.dtype != torch.float64:
                 values, vectors = _eigh_of_gram(widest(point))
             _warn_of_damping(values, limits.eps)

@@ -1,7 +1,7 @@
 """What the manifolds of tall full-rank matrices have in common."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import geoopt
@@ -10,7 +10,7 @@ from geoopt.utils import size2shape
 from torch import Tensor
 
 from quotorch._precision import widest, working_dtype
-from quotorch.manifolds._linalg import householder_q
+from quotorch.manifolds._qr import householder_q
 
 Verdict = tuple[bool, str | None]
 
@@ -32,6 +32,10 @@ class TallMatrices(geoopt.Manifold):
         dtype = dtype or torch.get_default_dtype()
         noise = torch.randn(shape, dtype=working_dtype(dtype), device=device, generator=generator)
         return geoopt.ManifoldTensor(householder_q(noise).to(dtype).contiguous(), manifold=self)
+
+    def likeness(self) -> Hashable:
+        """Equal for manifolds whose points can take a step as one batch. A subclass may hold more state."""
+        return (self.name, self.extra_repr()) if type(self).__module__.startswith("quotorch.") else None
 
     def _check_shape(self, shape: Sequence[int], name: str) -> Verdict:
         if len(shape) < 2 or 0 in shape:

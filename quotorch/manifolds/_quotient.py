@@ -14,6 +14,7 @@ from quotorch._precision import in_working_precision, widest
 from quotorch.manifolds._gram import Gram
 from quotorch.manifolds._linalg import add_product_, polar_factor
 from quotorch.manifolds._matrix import TallMatrices, Verdict, rounding_allowance
+from quotorch.manifolds._solvers import solver_at
 
 _EXPONENTS = {"preconditioned": 1, "scale-invariant": -1, "euclidean": 0}
 
@@ -136,12 +137,12 @@ class Quotient(TallMatrices):
 
 
 class _QuotientStepper:
-    """One eigendecomposition serves the gradient and every projection of a step."""
+    """One factorization of G serves the gradient and every projection of a step."""
 
     def __init__(self, x: Tensor, exponent: int) -> None:
         self.x = x
         self.exponent = exponent
-        self.gram = Gram(x, differentiable=False)
+        self.gram = solver_at(x, exponent)
 
     def gradient(self, euclidean: Tensor, *, decay: float = 0.0, projected: bool = False) -> Tensor:
         gradient = euclidean
@@ -158,5 +159,7 @@ class _QuotientStepper:
     def mean_square(self, u: Tensor) -> Tensor:
         return (u * u).mean(-1, keepdim=True)
 
-    def move_(self, direction: Tensor, length: float, *carried: Tensor) -> None:
+    def move_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
+        if isinstance(length, Tensor):
+            direction, length = direction * length, 1.0
         self.x.add_(direction, alpha=length)

@@ -10,17 +10,9 @@ from torch import Tensor
 
 from quotorch._checks import check_choice
 from quotorch._precision import in_working_precision, widest
-from quotorch.manifolds._linalg import (
-    add_product_,
-    householder_q,
-    identity_like,
-    inverse_r_factor,
-    polar_factor,
-    product,
-    q_factor,
-    sym,
-)
+from quotorch.manifolds._linalg import add_product_, identity_like, polar_factor, product, sym
 from quotorch.manifolds._matrix import TallMatrices, Verdict, rounding_allowance
+from quotorch.manifolds._qr import q_factor, write_q_factor_
 
 
 class Stiefel(TallMatrices):
@@ -144,15 +136,11 @@ class _StiefelStepper:
     def mean_square(self, u: Tensor) -> Tensor:
         return (u * u).mean(-1, keepdim=True)
 
-    def move_(self, direction: Tensor, length: float, *carried: Tensor) -> None:
-        if self.manifold.retraction != "qr":
-            self.x.copy_(self.manifold.retr(self.x, direction * length))
-            return
-        y = torch.add(self.x, direction, alpha=length)
-        inverse = inverse_r_factor(y)
-        if inverse is None:
-            self.x.copy_(householder_q(y))
-        elif y.dim() == 2:
-            self.x.addmm_(y, inverse, beta=0)
+    def move_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
+        if isinstance(length, Tensor):
+            direction, length = direction * length, 1.0
+        if self.manifold.retraction == "cayley":
+            y = _cayley(self.x, direction * length)
         else:
-            self.x.copy_(y @ inverse)
+            y = torch.add(self.x, direction, alpha=length)
+        write_q_factor_(self.x, polar_factor(y) if self.manifold.retraction == "polar" else y)

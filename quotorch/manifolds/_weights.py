@@ -1,7 +1,7 @@
 """A manifold of matrices, seen through the shape in which torch stores a layer's weight."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import geoopt
@@ -62,6 +62,11 @@ class WeightManifold(geoopt.Manifold):
     def from_matrix(self, matrix: Tensor) -> Tensor:
         matrix = matrix.mT if self.transposed else matrix
         return matrix.reshape(*matrix.shape[: -len(self._blocks)], *self.shape)
+
+    def likeness(self) -> Hashable:
+        base = self.base
+        kind = base.likeness() if hasattr(type(base), "likeness") else None
+        return kind and (kind, self.transposed, self.groups)
 
     def _through(self, method: str, *weights: Tensor) -> Tensor:
         return self.from_matrix(getattr(self.base, method)(*map(self.to_matrix, weights)))

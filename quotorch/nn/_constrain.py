@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from quotorch._precision import widest
+from quotorch._precision import widest, working_dtype
 from quotorch._sharding import whole, write_
-from quotorch.manifolds import Quotient
+from quotorch.manifolds import Quotient, Stiefel
 from quotorch.manifolds._weights import WeightManifold
 from quotorch.nn._ownership import disown, own
 
@@ -131,8 +131,9 @@ def _move_to_nearest_point(weight: Tensor, layout: WeightManifold) -> None:
     if layout.check_point_on_manifold(point):
         return
     try:
-        # In float64, where a pretrained layer's nearly dead filters still have a direction.
-        point = layout.projx(widest(point)).to(point.dtype)
+        # In float64, a pretrained layer's nearly dead filters still have a direction.
+        wide = widest(point) if isinstance(layout.base, Stiefel) else point.to(working_dtype(point.dtype))
+        point = layout.projx(wide).to(point.dtype)
         fits, reason = layout.check_point_on_manifold(point, explain=True)
     except (ValueError, RuntimeError) as error:
         fits, reason = False, str(error)

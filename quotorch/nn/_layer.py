@@ -1,6 +1,7 @@
 """What the linear and convolutional layers share."""
 
-from typing import Any
+import functools
+from typing import TYPE_CHECKING, Any
 
 import geoopt
 import torch
@@ -14,9 +15,10 @@ from quotorch.nn._ownership import own
 class ManifoldLayer(nn.Module):
     """Goes before a stock layer in the bases: a weight on a manifold, and an optional scale an output."""
 
-    weight: Tensor
-    bias: Tensor | None
-    scale: nn.Parameter | None
+    if TYPE_CHECKING:  # TorchScript would read these
+        weight: Tensor
+        bias: Tensor | None
+        scale: nn.Parameter | None
 
     def _constrain(self, manifold: geoopt.Manifold, *, scale: bool) -> None:
         own(self, "weight", layout_of(self, "weight", manifold, describe(self, "weight")))
@@ -24,6 +26,7 @@ class ManifoldLayer(nn.Module):
             "scale", nn.Parameter(self.weight.new_empty(len(self.weight))) if scale else None
         )
         self.reset_parameters()
+        _watch_parents()
 
     def reset_parameters(self) -> None:
         """Draw a random orthonormal weight."""
@@ -41,11 +44,17 @@ class ManifoldLayer(nn.Module):
             self.bias.zero_()
 
     def _scaled_weight(self) -> Tensor:
-        weight, scale = self.weight, self.scale
-        return weight if scale is None else scale.view(-1, *[1] * (weight.dim() - 1)) * weight
+        weight = self.weight
+        if self.scale is not None:
+            weight = (self.scale.unsqueeze(1) * weight.flatten(1)).view_as(weight)
+        return weight
 
     @torch.no_grad()
     def _become_stock(self: Any) -> None:
+        if "weight" not in self._parameters:
+            raise ValueError(
+                "a constrained layer is pruned or parametrized: remove that first, as torch's docs say"
+            )
         if not type(self).__module__.startswith("quotorch."):
             return  # a user's subclass may have a forward of its own
         if self.scale is not None:
@@ -56,3 +65,19 @@ class ManifoldLayer(nn.Module):
     def extra_repr(self) -> str:
         manifold = getattr(self.weight, "manifold", None)
         return super().extra_repr() + ("" if manifold is None else f", {manifold.extra_repr()}")
+
+
+@functools.cache
+def _watch_parents() -> None:
+    torch.nn.modules.module.register_module_module_registration_hook(_keep_scale_in_use)
+
+
+def _keep_scale_in_use(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
+    """Two of torch's modules read a layer's weight instead of calling the layer, and would miss its scale."""
+    if isinstance(layer, ManifoldLayer) and layer.scale is not None:
+        if isinstance(parent, nn.MultiheadAttention):
+            raise ValueError(
+                f"attention never calls its {name}, and would ignore the scale: pass scale=False"
+            )
+        if isinstance(parent, nn.TransformerEncoderLayer):
+            parent.activation_relu_or_gelu = 0  # this turns its fused inference path off

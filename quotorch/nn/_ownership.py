@@ -2,11 +2,12 @@
 
 torch replaces or swaps parameters in many places (`to_empty`, ``assign=True``, FSDP2, conversions),
 and each drops a parameter's class and attributes. All of them go through ``module._parameters``.
-Pickled modules name this file's `OwnedParameters` and `warn_if_off_manifold`: keep both here.
+Pickled modules name this file's `OwnedParameters` and its two load hooks: keep them here.
 """
 
 import functools
 import warnings
+from collections.abc import ItemsView, Iterator
 from typing import Any
 
 import geoopt
@@ -41,17 +42,34 @@ class OwnedParameters(dict[str, Any]):
         super().__setitem__(name, value)
 
     def __getitem__(self, name: str) -> Any:
-        value = super().__getitem__(name)
-        # `swap_tensors` strips a parameter without passing through `__setitem__`.
-        if name in self.manifolds and not torch.compiler.is_compiling():
-            _tag(value, self.manifolds[name])
-        return value
+        if name in self.manifolds:
+            self.retag()
+        return super().__getitem__(name)
 
     def items(self) -> Any:
-        if not torch.compiler.is_compiling():
-            for name, manifold in self.manifolds.items():
-                _tag(self.get(name), manifold)
-        return super().items()
+        return super().items() if torch.compiler.is_compiling() else _RetaggingItems(self)
+
+    def retag(self) -> None:
+        """`swap_tensors` strips a parameter without passing through `__setitem__`."""
+        if torch.compiler.is_compiling():
+            return
+        for name, manifold in self.manifolds.items():
+            parameter = self.get(name)
+            present = getattr(parameter, "manifold", None)
+            if isinstance(present, WeightManifold):
+                self.manifolds[name] = present  # another holder of a tied weight may have changed it
+            else:
+                _tag(parameter, manifold)
+
+
+class _RetaggingItems(ItemsView[str, Any]):
+    """torch converts parameters as it loops over them, so tag them once more when the loop ends."""
+
+    _mapping: OwnedParameters
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        yield from super().__iter__()
+        self._mapping.retag()
 
 
 def _tag(parameter: Any, manifold: WeightManifold) -> None:
@@ -66,14 +84,16 @@ def own(module: Module, name: str, manifold: WeightManifold) -> None:
     if not isinstance(module._parameters, OwnedParameters):
         module._parameters = OwnedParameters(module._parameters, {})
         module.register_load_state_dict_pre_hook(warn_if_off_manifold)
+        module.register_load_state_dict_post_hook(retag_after_loading)
     module._parameters.manifolds[name] = manifold
 
 
 def disown(module: Module) -> None:
     module._parameters = dict(module._parameters.items())
-    for key, hook in list(module._load_state_dict_pre_hooks.items()):
-        if getattr(hook, "hook", None) is warn_if_off_manifold:
-            del module._load_state_dict_pre_hooks[key]
+    for hooks in (module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks):
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "hook", hook) in (warn_if_off_manifold, retag_after_loading):
+                del hooks[key]
 
 
 @functools.cache
@@ -89,6 +109,14 @@ def _adopt(module: Module, name: str, parameter: Parameter | None) -> None:
         if isinstance(manifold, WeightManifold):
             own(module, name, manifold)
             return
+    gone = name.removesuffix("_v")
+    if gone != name and gone in owned and gone not in module._parameters:
+        warnings.warn(f"weight_norm replaces {owned[gone].label}, so its constraint is lost", stacklevel=2)
+
+
+def retag_after_loading(module: Module, _: Any) -> None:
+    if isinstance(module._parameters, OwnedParameters):
+        module._parameters.retag()
 
 
 def warn_if_off_manifold(module: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -100,6 +128,6 @@ def warn_if_off_manifold(module: Module, state: dict[str, Any], prefix: str, *_:
             if not fits:
                 warnings.warn(
                     f"the checkpoint's {prefix + name} is not on {manifold} ({reason}). It is loaded as it "
-                    "is, and the next step moves it there; `quotorch.nn.constrain` does that at once",
+                    "is: `quotorch.nn.constrain` moves it to its nearest point",
                     stacklevel=2,
                 )

@@ -1,7 +1,5 @@
 """Adam on a manifold: the first moment is a tangent vector, and the manifold shapes the second."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -55,14 +53,15 @@ class RiemannianAdam(Riemannian, torch.optim.Adam):  # type: ignore[misc]
         count = point.count_step()
         gradient = stepper.project_(descent_gradient(point, group, decay=0 if decoupled else decay).clone())
 
-        mean = stepper.project_(point.vector("exp_avg")).lerp_(gradient, 1 - beta1)
+        # Where transport is projection, the closing one carries all past gradients here at once.
+        mean = point.vector("exp_avg").lerp_(gradient, 1 - beta1)
         square = stepper.mean_square(gradient)
         second = point.moment("exp_avg_sq", square).lerp_(square, 1 - beta2)
         if group["amsgrad"]:
             second = point.moment("max_exp_avg_sq", square).clamp_min_(second)
 
-        spread = second.sqrt() / math.sqrt(1 - beta2**count) + group["eps"]
-        direction = mean / (spread * (1 - beta1**count))
+        spread = (second / (1 - beta2**count)).sqrt_().add_(group["eps"])
+        direction = mean / spread.mul_(1 - beta1**count)
         if decoupled and decay != 0:
             direction += stepper.gradient(torch.zeros_like(direction), decay=float(decay), projected=True)
-        stepper.move_(stepper.project_(direction), -float(group["lr"]), mean)
+        stepper.move_(stepper.project_(direction), -point.lr, mean)

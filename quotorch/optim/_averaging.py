@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from quotorch._precision import working_dtype
+from quotorch._sharding import is_sharded, whole, write_
 
 
 def averaging_fn(
@@ -43,15 +44,22 @@ class _Average:
         manifold = next((p.manifold for p in self.constrained if _is_same(p, current)), None)  # type: ignore[attr-defined]
         if manifold is None:
             return average.lerp(current.to(average.dtype), weight)
-        x, y = (point.to(working_dtype(average.dtype)) for point in (average, current))
-        return _blend(manifold, x, y, weight).to(average.dtype)
+        x, y = (whole(point).to(working_dtype(average.dtype)) for point in (average, current))
+        result = torch.empty_like(average)
+        write_(result, _blend(manifold, x, y, weight).to(average.dtype), ranks_agree=True)
+        return result
 
 
 def _is_same(parameter: Tensor, tensor: Tensor) -> bool:
     if parameter.shape != tensor.shape:
         return False
     if parameter.device == tensor.device:
-        return parameter.data_ptr() == tensor.data_ptr()
+        # Not by address: a shard may be empty on one rank, and all ranks must decide alike.
+        one, other = (x.to_local() if is_sharded(x) else x for x in (parameter, tensor))  # type: ignore[attr-defined]
+        return (
+            one.untyped_storage() is other.untyped_storage()
+            and one.storage_offset() == other.storage_offset()
+        )
     return torch.equal(parameter.to(tensor.device), tensor)
 
 

@@ -12,6 +12,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from quotorch._checks import check_positive
 from quotorch._precision import no_autocast, working_dtype
 from quotorch.optim._point import Point
+from quotorch.optim._stack import Plan, Stack
 
 Group = dict[str, Any]
 
@@ -60,11 +61,6 @@ class Riemannian(torch.optim.Optimizer):
                 "differentiable=True is not supported, as points move in place: "
                 "differentiate through the manifold's `egrad2rgrad` and `retr` instead"
             )
-        if group.get("capturable") and any(map(_has_manifold, group["params"])):
-            raise ValueError(
-                "capturable=True is not supported for manifold parameters, whose step reads "
-                "values on the host: put them in a group with capturable=False"
-            )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Move every parameter that has a gradient, and return the closure's loss."""
@@ -89,32 +85,45 @@ class Riemannian(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        on_manifolds = (
-            _eager_step_on_manifolds if torch.compiler.is_compiling() else Riemannian._step_on_manifolds
-        )
-        if on_manifolds(self):
-            with torch.no_grad():
+        groups = self.param_groups
+        constrained = [[one for one in group["params"] if _has_manifold(one)] for group in groups]
+        with torch.set_grad_enabled(False):
+            if any(len(some) < len(group["params"]) for some, group in zip(constrained, groups, strict=True)):
                 self._torch_step()
+            for index, some in enumerate(constrained):
+                self._step_on_manifolds([one for one in some if one.grad is not None], index)
         return loss
 
     def _init_group(self, group: Group, *lists: Any) -> Any:
+        # torch.compile runs this method outside its graph, and loses the state that it creates if the
+        # graph adds an entry too. So the manifolds' entries are made here, before their step.
+        if group is self.param_groups[0]:
+            for parameter in chain.from_iterable(one["params"] for one in self.param_groups):
+                if _has_manifold(parameter) and parameter.grad is not None:
+                    self.state.setdefault(parameter, {})
         plain = [parameter for parameter in group["params"] if not _has_manifold(parameter)]
         return super()._init_group({**group, "params": plain}, *lists)  # type: ignore[misc]
 
-    def _step_on_manifolds(self) -> bool:
-        """Move the manifold parameters, and tell whether there are plain ones."""
-        any_plain = False
-        with torch.set_grad_enabled(False):
-            for group in self.param_groups:
-                for parameter in group["params"]:
-                    if not _has_manifold(parameter):
-                        any_plain = True
-                    elif parameter.grad is not None:
-                        with no_autocast(parameter.device):
-                            point = Point(parameter, self.state[parameter], group["lr"])
-                            self._update(point, group)
-                            point.store()
-        return any_plain
+    def _step_on_manifolds(self, parameters: list[Any], index: int) -> None:
+        group, members = self.param_groups[index], parameters
+        if len(parameters) > 1 and not torch.compiler.is_compiling():
+            plans = self.__dict__.setdefault("_plans", {})  # a copied optimizer has only torch's attributes
+            if index not in plans or not plans[index].serves(parameters, self.state):
+                plans[index] = Plan(parameters, self.state)
+            members = plans[index].members
+        for member in members:
+            if isinstance(member, Stack):
+                member.gather()
+                self._move(member.weights, member.grads, member.manifold, member.state, group)
+                member.scatter()
+            else:
+                self._move(member, member.grad, member.manifold, self.state[member], group)
+
+    def _move(self, weight: Tensor, grad: Tensor, manifold: Any, state: dict[str, Any], group: Group) -> None:
+        with no_autocast(weight.device):
+            point = Point(weight, grad, manifold, state, group)
+            self._update(point, group)
+            point.store()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -130,7 +139,6 @@ class Riemannian(torch.optim.Optimizer):
 
 
 _watched_step = torch.optim.Optimizer.profile_hook_step(Riemannian._step)
-_eager_step_on_manifolds = torch._disable_dynamo(Riemannian._step_on_manifolds)
 
 
 def descent_gradient(point: Point, group: Group, *, decay: float, projected: bool = False) -> Tensor:

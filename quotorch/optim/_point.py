@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quotorch._device import reads_are_free
 from quotorch._sharding import is_sharded, whole, write_
 from quotorch.optim._stepper import stepper_at
 
@@ -12,19 +13,21 @@ from quotorch.optim._stepper import stepper_at
 class Point:
     """Undoes what stands between a parameter and its matrix: torch's layout, shards and 16-bit storage."""
 
-    def __init__(self, parameter: Tensor, state: dict[str, Any], lr: float) -> None:
-        grad = parameter.grad
-        assert grad is not None
+    def __init__(
+        self, parameter: Tensor, grad: Tensor, manifold: Any, state: dict[str, Any], group: dict[str, Any]
+    ) -> None:
         self.state = state
         self._parameter = parameter
-        manifold = parameter.manifold  # type: ignore[attr-defined]
+        self._capturable = group.get("capturable", False)
+        lr = group["lr"]
+        self.lr: float | Tensor = lr if isinstance(lr, Tensor) and not reads_are_free(lr) else float(lr)
         self._layout = manifold if hasattr(type(manifold), "to_matrix") else None
         self.manifold = manifold if self._layout is None else manifold.base
         self._sharded = is_sharded(parameter)
         self.x = self._load(parameter.detach())
         self.grad = self._load(grad.to_dense() if grad.is_sparse else grad)
-        if not state:
-            self._start_on_manifold(lr)
+        if not state and not torch.compiler.is_compiling():
+            self._start_on_manifold()
         self._narrow = parameter.itemsize < 4
         if self._narrow:
             self.x += self.vector("rounding")
@@ -47,23 +50,31 @@ class Point:
             self.state[name] = entries.sum_to_size(like.shape) * (like.numel() / entries.numel())
         return self.state[name]
 
-    def count_step(self) -> float:
-        """This step's number, from 1."""
+    def count_step(self) -> float | Tensor:
+        """This step's number, from 1. It stays a tensor where reading it would stall."""
         if "step" not in self.state:
-            self.state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-        return float(self.state["step"].add_(1))
+            device = self.x.device if self._capturable else "cpu"
+            self.state["step"] = torch.zeros((), dtype=torch.float32, device=device)
+        step = self.state["step"].add_(1)
+        if not reads_are_free(step):
+            return step.to(self.x.dtype)
+        if self.x.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a CUDA graph would freeze the step count: build the optimizer with capturable=True"
+            )
+        return step.item() if step.dim() == 0 else step[0].item()  # a stack's are all equal
 
     def store(self) -> None:
         """Write the moved point to the parameter, unless it was moved in place."""
         if self._sharded:
             write_(self._parameter, self._as_weight(self.x), ranks_agree=True)
-        elif self.x.data_ptr() != self._parameter.data_ptr():
+        elif torch.compiler.is_compiling() or self.x.data_ptr() != self._parameter.data_ptr():
             self._parameter.copy_(self._as_weight(self.x))
         if self._narrow:
             # Steps below a 16-bit weight's resolution would vanish: keep what rounding took.
             torch.sub(self.x, self.x.to(self._parameter.dtype), out=self.vector("rounding"))
 
-    def _start_on_manifold(self, lr: float) -> None:
+    def _start_on_manifold(self) -> None:
         """Off its manifold, a point would get a wrong projection, and momentum would remember it."""
         if self.manifold.check_point_on_manifold(self.x):
             return
@@ -71,7 +82,7 @@ class Point:
             self.x.copy_(self.manifold.projx(self.x))
         except ValueError as error:
             # torch's distributed checkpoints build the state by a step of rate 0, before weights are loaded.
-            if lr != 0:
+            if self.lr != 0:
                 name = getattr(self._layout, "label", f"a parameter of shape {tuple(self.x.shape)}")
                 raise ValueError(f"{name} cannot be trained on {self.manifold}: {error}") from error
 

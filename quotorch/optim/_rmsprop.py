@@ -59,4 +59,4 @@ class RiemannianRMSprop(Riemannian, torch.optim.RMSprop):  # type: ignore[misc]
         if group["momentum"] > 0:
             direction = point.vector("momentum_buffer").mul_(group["momentum"]).add_(direction)
             carried.append(direction)
-        stepper.move_(stepper.project_(direction), -float(group["lr"]), *carried)
+        stepper.move_(stepper.project_(direction), -point.lr, *carried)

@@ -64,7 +64,7 @@ class RiemannianSGD(Riemannian, torch.optim.SGD):  # type: ignore[misc]
         check_choice("gradient", group["gradient"], ("riemannian", "projected"))
 
     def _update(self, point: Point, group: Group) -> None:
-        stepper, momentum, lr = point.stepper, group["momentum"], float(group["lr"])
+        stepper, momentum, lr = point.stepper, group["momentum"], point.lr
         projected = group["gradient"] == "projected"
         gradient = descent_gradient(point, group, decay=group["weight_decay"], projected=projected)
         if momentum == 0:
@@ -74,7 +74,11 @@ class RiemannianSGD(Riemannian, torch.optim.SGD):  # type: ignore[misc]
         dampened = group["dampening"] != 0 and point.state.get("momentum_buffer") is not None
         velocity = point.vector("momentum_buffer")
         fresh = gradient * (1 - group["dampening"]) if dampened else gradient
-        stepper.project_(torch.add(fresh, velocity, alpha=momentum, out=velocity))
+        if torch.compiler.is_compiling():  # it takes no transposed `out`, and fuses the two passes itself
+            velocity.mul_(momentum).add_(fresh)
+        else:
+            torch.add(fresh, velocity, alpha=momentum, out=velocity)
+        stepper.project_(velocity)
         if group["nesterov"]:
             stepper.move_(stepper.project_(gradient.add(velocity, alpha=momentum)), -lr, velocity)
         else:

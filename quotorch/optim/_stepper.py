@@ -22,7 +22,7 @@ class Stepper(Protocol):
     def mean_square(self, u: Tensor) -> Tensor:
         """The second moment that adaptive methods track. It broadcasts against ``u``."""
 
-    def move_(self, direction: Tensor, length: float, *carried: Tensor) -> None:
+    def move_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
         """Retract x along length · direction, in place, and take ``carried`` along."""
 
 
@@ -44,7 +44,7 @@ class GeooptStepper:
     def mean_square(self, u: Tensor) -> Tensor:
         return self.manifold.component_inner(self.x, u)
 
-    def move_(self, direction: Tensor, length: float, *carried: Tensor) -> None:
+    def move_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
         step = direction * length
         y = None
         for vector in carried:

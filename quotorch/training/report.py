@@ -48,14 +48,14 @@ def render_report(
 
 def _curves(summary: dict[str, Any]) -> str:
     history, key = summary["history"], summary["criterion"]
-    figure = Figure(figsize=(10, 3.3), layout="constrained")
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
     loss, score = figure.subplots(1, 2)
     loss.plot(range(1, len(history)), [entry["loss"] for entry in history[1:]], marker=".")
     score.plot([100 * entry[key] for entry in history], marker=".", label="trained")
     for name, label, style in [("untrained", "untrained features", "--"), ("pca", "PCA", ":")]:
         score.axhline(100 * summary["scores"][name][key], color="grey", linestyle=style, label=label)
     score.plot(summary["best_epoch"], 100 * summary["scores"]["trained"][key], "o", label="kept")
-    score.legend(frameon=False)
+    figure.legend(loc="outside lower right", ncols=4, frameon=False)
     titles = ("training loss", "few-shot accuracy, %" if key == "accuracy" else "MAP@R, %")
     for axes, title in zip((loss, score), titles, strict=True):
         axes.set(title=title, xlabel="epoch")
@@ -118,7 +118,7 @@ def _weights(result: Fit) -> dict[str, Any] | None:
 
 
 def _spread(count: int, most: int) -> list[int]:
-    return [index * count // min(count, most) for index in range(min(count, most))]
+    return [(2 * index + 1) * count // (2 * min(count, most)) for index in range(min(count, most))]
 
 
 def _thumbnail(path: str) -> str:

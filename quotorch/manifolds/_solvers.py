@@ -1,0 +1,82 @@
+"""The quotient's p×p algebra for one step, without an eigendecomposition where that is slow or stalls.
+
+Each solver has `Gram`'s two methods: ``power(exponent)`` and ``rotation(overlap, exponent)``.
+"""
+
+import torch
+from torch import Tensor
+
+from quotorch._device import products_are_exact, reads_are_free
+from quotorch.manifolds._gram import FLOAT32_CONDITION, Gram
+from quotorch.manifolds._linalg import gram_of, identity_like
+
+_DOUBLINGS = 20  # enough for a condition number of A of 10¹⁰. Weaker directions are damped.
+
+
+def solver_at(x: Tensor, exponent: int) -> "Gram | _Inverse | _Doubling":
+    if not (reads_are_free(x) and products_are_exact(x)):
+        return _Doubling(x)
+    if exponent == 1:
+        gram = gram_of(x)
+        inverse, failed = _inverse(gram)
+        condition = gram.abs().sum(-1).amax(-1) * inverse.abs().sum(-1).amax(-1)  # a generous upper bound
+        if condition.max().item() < 4 * FLOAT32_CONDITION and not failed.any():
+            return _Inverse(inverse)
+    return Gram(x, differentiable=False)
+
+
+def _inverse(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """Of a positive definite matrix, and whether that failed."""
+    r, failed = torch.linalg.cholesky_ex(gram, upper=True)
+    half = torch.linalg.solve_triangular(r, identity_like(r), upper=True, left=False)
+    return half @ half.mT, failed
+
+
+class _Inverse:
+    """Under the preconditioned metric, the equation 2GΛG = GBᵀ − BG gives Λ = (BᵀG⁻¹ − G⁻¹B)/2."""
+
+    def __init__(self, inverse: Tensor) -> None:
+        self.inverse = inverse
+
+    def power(self, exponent: int) -> Tensor:
+        return self.inverse
+
+    def rotation(self, overlap: Tensor, exponent: int) -> Tensor:
+        half = self.inverse @ overlap
+        return (half.mT - half).mul_(0.5)
+
+
+class _Doubling:
+    """A fixed sequence of float64 products, which never branches on a value. G is damped by ε·‖G‖."""
+
+    def __init__(self, x: Tensor) -> None:
+        gram, limits = gram_of(x.double()), torch.finfo(x.dtype)
+        self.dtype = x.dtype
+        self.scale = torch.linalg.matrix_norm(gram, keepdim=True).clamp_min(limits.tiny**0.5)
+        self.identity = identity_like(gram)
+        self.gram = gram / self.scale + max(limits.eps, 2.0**-50) * self.identity
+        self.inverse = _inverse(self.gram)[0]
+
+    def power(self, exponent: int) -> Tensor:
+        return (self.gram * self.scale if exponent == 1 else self.inverse / self.scale).to(self.dtype)
+
+    def rotation(self, overlap: Tensor, exponent: int) -> Tensor:
+        b = overlap.double() / self.scale
+        if exponent == 1:
+            return _Inverse(self.inverse).rotation(b, 1).to(self.dtype)
+        # AΛ + ΛA = Cᵀ − C, with A = G and C = B, or with A = G² and C = GB.
+        a, c = (self.gram, b) if exponent == 0 else (self.gram @ self.gram, self.gram @ b)
+        least = 1 / torch.linalg.matrix_norm(self.inverse, keepdim=True)
+        shift = (least.sqrt() if exponent == 0 else least).clamp_min(2.0 ** (4 - _DOUBLINGS))
+        return self._lyapunov(a, c.mT - c, shift).to(self.dtype)
+
+    def _lyapunov(self, a: Tensor, right: Tensor, shift: Tensor) -> Tensor:
+        """Smith's sum Λ = 2μ Σₖ Tᵏ K·right·K Tᵏ, with K = (A + μ)⁻¹ and T = I − 2μK.
+
+        A pass doubles its terms. It converges fastest with μ amid A's spectrum, on a log scale.
+        """
+        k = _inverse(a + shift * self.identity)[0]
+        turn, total = self.identity - 2 * shift * k, 2 * shift * k @ right @ k
+        for _ in range(_DOUBLINGS):
+            total, turn = total + turn @ total @ turn, turn @ turn
+        return (total - total.mT) / 2

@@ -1,0 +1,67 @@
+"""Parameters that are alike step as one batch, with the results of steps taken alone."""
+
+import copy
+
+import geoopt
+import pytest
+import torch
+from helpers import MANIFOLDS, OPTIMIZERS, close, drift, orthonormal
+
+import quotorch as qt
+from quotorch.manifolds import Quotient, Stiefel
+from quotorch.optim._stack import Stack
+
+
+def weights(manifolds, dtype=torch.float64):
+    torch.manual_seed(0)
+    return [qt.nn.constrain(torch.nn.Conv1d(4, 4, 2, groups=2, dtype=dtype), one).weight for one in manifolds]
+
+
+def step(optimizers, points, seed, skip=None):
+    torch.manual_seed(seed)
+    for index, point in enumerate(points):
+        gradient = 0.1 * torch.randn_like(point)
+        point.grad = None if index == skip else gradient
+    for optimizer in optimizers:
+        optimizer.step()
+
+
+@pytest.mark.parametrize("manifold", MANIFOLDS)
+@pytest.mark.parametrize("build", OPTIMIZERS)
+def test_stacked_steps_equal_lone_ones_through_every_disturbance(manifold, build):
+    manifolds = [manifold] * 4 + [Quotient(metric="euclidean"), Stiefel(retraction="polar"), geoopt.Sphere()]
+    together, apart = weights(manifolds), weights(manifolds)
+    one, many = build(together), [build([point]) for point in apart]
+    for seed in range(9):
+        if seed == 4:
+            one.load_state_dict(copy.deepcopy(one.state_dict()))
+        if seed == 6:
+            one.state[together[2]].clear(), many[2].state.clear()
+        step([one], together, seed, skip=1 if seed == 2 else None)
+        step(many, apart, seed, skip=1 if seed == 2 else None)
+    assert any(isinstance(member, Stack) for member in one._plans[0].members)
+    for ours, theirs, optimizer in zip(together, apart, many, strict=True):
+        close(ours, theirs)
+        torch.testing.assert_close(one.state[ours], optimizer.state[theirs])
+
+
+def test_a_nan_or_a_huge_gradient_spoils_no_other_point_of_its_stack():
+    points = weights([Stiefel()] * 3, torch.bfloat16)
+    optimizer = qt.optim.RiemannianSGD(points, lr=0.1)
+    step([optimizer], points, 0)
+    points[0].grad.fill_(torch.nan), points[1].grad.mul_(1e6)
+    optimizer.step()
+    assert points[0].isnan().any()
+    assert max(drift(point.view(2, 2, 4)) for point in points[1:]) < 1e-2
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_wide_point_is_orthonormalized_by_blocks_as_by_householder(transposed):
+    start, gradient = orthonormal(320, 300), torch.randn(320, 300, dtype=torch.float64)
+    point = geoopt.ManifoldParameter(
+        start.T.contiguous().T if transposed else start.contiguous(), manifold=Stiefel()
+    )
+    q, r = torch.linalg.qr(start - 0.01 * Stiefel().proju(start, gradient))
+    point.grad = gradient
+    qt.optim.RiemannianSGD([point], lr=0.01).step()
+    close(point, q * r.diagonal().sign())
