@@ -8,6 +8,8 @@ import torch
 from test_verify_manifolds import Globe, Grassmann, check, faulty
 
 from quotorch.manifolds import Quotient, Stiefel
+from quotorch.manifolds._weights import WeightManifold
+from quotorch.optim._stepper import GeooptStepper
 
 
 def unfixed_qr(y):
@@ -88,6 +90,83 @@ def test_planted_faults_are_caught(fault, dtype):
 def test_the_other_checks_can_fail_too(name):
     row = check(MORE_FAULTS[name], (40,))[name]
     assert row.verdict == "failed"
+    assert row.residual > row.tolerance
+
+
+def with_stepper(base, **methods):
+    def stepper(self, x):
+        own = base.stepper(self, x)
+        own.__class__ = type("Faulty", (type(own),), methods)
+        return own
+
+    return faulty(base, stepper=stepper)
+
+
+def _never_retracts(self, direction, length, *carried):
+    self.x.add_(direction * length)
+
+
+def _forgets_momentum(self, direction, length, *carried):
+    self.x.add_(direction * length)
+    for vector in carried:
+        vector.zero_()
+
+
+@pytest.mark.parametrize(
+    ("base", "methods", "name"),
+    [
+        (Stiefel, {"move_": _never_retracts}, "stepper move"),
+        (Stiefel, {"move_": lambda *_: None}, "stepper move"),
+        (Quotient, {"move_": _forgets_momentum}, "stepper move"),
+        (Stiefel, {"project_": lambda _, u: u}, "stepper gradient"),
+        (Stiefel, {"project_": lambda self, u: Stiefel().proju(self.x, u)}, "stepper gradient"),
+        (Quotient, {"gradient": lambda _, u, **options: u}, "stepper gradient"),
+        (Stiefel, {"mean_square": lambda _, u: -u * u}, "stepper mean square"),
+    ],
+)
+def test_a_faulty_stepper_is_caught(base, methods, name, dtype):
+    assert name in check(with_stepper(base, **methods), dtype=dtype).failures
+
+
+def test_a_layers_weight_is_checked_with_its_bases_stepper():
+    manifold = WeightManifold(with_stepper(Stiefel, move_=_never_retracts), (3, 2, 2))
+    assert check(manifold, (3, 2, 2)).failures == ["stepper move"]
+
+
+def test_a_stepper_may_keep_its_vectors_tangent_itself():
+    report = check(faulty(geoopt.Sphere, stepper=lambda self, x: GeooptStepper(self, x)), (5,))
+    assert report.passed
+    assert report["stepper move"].verdict == "passed"
+
+
+@pytest.mark.parametrize("near", [0, 1e-6, 1e-3])
+@pytest.mark.parametrize("factor", [0, -1, 0.9])
+def test_a_transport_that_is_right_only_at_zero_is_caught(factor, near, dtype):
+    def transp(self, x, y, v):
+        return self.proju(y, v) * (1 if (x - y).norm() <= near + 4 * torch.finfo(dtype).eps else factor)
+
+    assert check(faulty(Globe, transp=transp), (6,), dtype=dtype).failures == ["transport continuity"]
+
+
+@pytest.mark.parametrize("square", [lambda u: -7 * u * u, torch.zeros_like, torch.abs, lambda u: u[1:] ** 2])
+def test_a_faulty_component_inner_is_caught(square):
+    manifold = faulty(Globe, component_inner=lambda _, x, u, v=None: square(u))
+    assert check(manifold, (6,)).failures == ["component inner"]
+
+
+@pytest.mark.parametrize(
+    ("manifold", "shape", "options"),
+    [
+        (Grassmann(), (128, 16), {}),
+        (Grassmann(), (128, 16), {"dimension": 128 * 16 - 136}),
+        (Grassmann(), (600, 16), {"dimension": 600 * 16 - 136}),
+        (FAULTS["small projection, quotient"][0], (600, 2), {}),
+        (faulty(Globe, proju=_drop_a_direction), (100_000,), {}),
+        (faulty(Globe, proju=lambda _, x, u: u), (2000,), {}),
+    ],
+)
+def test_a_wrong_rank_is_caught_at_any_size(manifold, shape, options, dtype):
+    row = check(manifold, shape, dtype=dtype, **options)["projection rank"]
     assert row.residual > row.tolerance
 
 

@@ -10,6 +10,7 @@ from helpers import MANIFOLDS, close, conditioned, orthonormal
 from quotorch.manifolds import Quotient, Stiefel
 from quotorch.manifolds._weights import WeightManifold
 from quotorch.verify import check_manifold
+from quotorch.verify._group import Layout
 
 
 def check(manifold, shape=(5, 3), **options):
@@ -21,7 +22,8 @@ def faulty(base, **methods):
 
 
 def skipped(report):
-    return [row.name for row in report.checks if row.verdict == "skipped"]
+    """Apart from the rows of a `stepper` that the manifold does not have."""
+    return [row.name for row in report.checks if row.verdict == "skipped" and "no `stepper`" not in row.note]
 
 
 class Globe(geoopt.Manifold):
@@ -119,6 +121,32 @@ def test_a_grouped_convolutions_weight():
     assert report["projection rank"].note == "rank 14 for dimension 14"
 
 
+@pytest.mark.parametrize(
+    ("manifold", "shape", "options"),
+    [
+        (Stiefel(), (2, 128, 16), {}),
+        (Stiefel(), (600, 16), {"dimension": 600 * 16 - 136}),
+        (Quotient(), (128, 16), {}),
+        (Grassmann(), (128, 9), {"dimension": 119 * 9}),
+        (Quotient(metric="euclidean"), (400, 3), {"group": lambda x, t: Layout(None).rotate(x, t)}),
+    ],
+)
+def test_no_false_alarms_at_large_points(manifold, shape, options, dtype):
+    report = check(manifold, shape, dtype=dtype, **options)
+    assert report.passed, report
+    assert report["projection rank"].verdict == "passed"
+
+
+def test_a_rank_that_cannot_be_told_does_not_pass():
+    report = check(Grassmann(), (3000, 3), dimension=2997 * 3)
+    assert (report.passed, report.failures) == (False, [])
+    assert str(report).endswith("undecided on projection rank")
+
+
+def test_a_scaled_manifold_does_not_step_by_its_bases_stepper():
+    assert check(geoopt.Scaled(Stiefel(), 2.0))["stepper move"].verdict == "skipped"
+
+
 def test_a_chosen_point_sets_the_dtype_and_is_left_alone():
     point = conditioned(6, 3, condition=10).float()
     before = point.clone()
@@ -131,7 +159,6 @@ def test_a_chosen_point_sets_the_dtype_and_is_left_alone():
 def test_what_cannot_apply_is_skipped_with_its_reason():
     report = check(faulty(Globe, transp=geoopt.Manifold.transp), (2000,))
     assert report.passed
-    assert "2,000 entries" in report["projection rank"].note
     assert report["transport tangency"].note == "the manifold has no transport"
     assert len(skipped(report)) == 6
     assert "no direction" in check(Stiefel(), (1, 1))["gradient"].note

@@ -72,6 +72,33 @@ def test_kinks_and_jumps_raise_no_false_alarm(dtype):
         assert found.count("passed") >= 3
 
 
+@pytest.mark.parametrize("factor", [0, 1.05, 1])
+def test_a_miners_jumps_neither_hide_a_wrong_gradient_nor_fail_a_right_one(factor):
+    found = set()
+    for seed in range(8):
+        torch.manual_seed(seed)
+        model = nn.Sequential(qt.nn.StiefelLinear(10, 8), nn.ReLU(), qt.nn.StiefelLinear(8, 4))
+        inputs, labels = torch.randn(32, 10), torch.arange(32) % 4
+
+        def loss(model, inputs=inputs, labels=labels):
+            return qt.losses.TripletLoss()(scaled_backward(model(inputs), factor), labels)
+
+        found.update(verdicts(check_gradient(model, loss)))
+    assert found - {"skipped"} == {"passed" if factor == 1 else "failed"}
+
+
+def test_an_undecided_weight_keeps_the_report_from_passing_and_an_unused_one_does_not():
+    model = nn.ParameterDict({"a": torch.ones(3), "b": torch.zeros(3)})
+    assert check_gradient(model, lambda model: model["a"].square().sum()).passed
+    report = check_gradient(model, lambda model: model["a"].square().sum() + model["b"].sign().sum())
+    assert verdicts(report) == ["passed", "skipped"]
+    assert not report.passed
+
+
+def test_a_right_gradient_passes_at_a_minimum(dtype):
+    assert check_gradient(torch.ones(5, dtype=dtype), lambda x: 1 + (x - 1).square().sum()).passed
+
+
 def test_a_point_off_its_manifold_fails_and_a_constant_loss_does_not_pass():
     off = check_gradient(torch.randn(6, 3), torch.sum, manifold=qt.manifolds.Stiefel())
     assert "off its manifold" in off["x"].note

@@ -17,6 +17,10 @@ class SkipError(Exception):
     """The check cannot apply. The message says why."""
 
 
+class UndecidedError(SkipError):
+    """The check applies, but cannot tell right from wrong. Its report does not pass."""
+
+
 class FaultError(Exception):
     """The check fails before there is a residual. The message gives the cause."""
 
@@ -39,6 +43,7 @@ class Check:
     tolerance: float | None = None
     note: str = ""
     curve: Curve | None = None
+    undecided: bool = False
 
 
 def tolerance_for(dtype: torch.dtype, chosen: float | None) -> float:
@@ -65,7 +70,7 @@ def run_check(name: str, measure: Callable[[], Measure], tolerance: float) -> Ch
     try:
         found = measure()
     except SkipError as reason:
-        return Check(name, "skipped", note=str(reason))
+        return Check(name, "skipped", note=str(reason), undecided=isinstance(reason, UndecidedError))
     except Exception as error:  # whatever the code under test raises is a finding
         return Check(name, "failed", tolerance=tolerance, note=describe(error))
     limit = tolerance if found.tolerance is None else found.tolerance

@@ -1,6 +1,8 @@
 """`check_gradient`: f(Retr(tu)) = f(x) + t·g(grad f, u) + O(t²)."""
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 import geoopt
@@ -14,6 +16,7 @@ from quotorch.verify._check import (
     FaultError,
     Measure,
     SkipError,
+    UndecidedError,
     run_check,
     slope_measure,
     tolerance_for,
@@ -23,6 +26,12 @@ from quotorch.verify._probe import Probe, size
 from quotorch.verify._report import Report
 from quotorch.verify._slope import rounding_noise, taylor_curve
 from quotorch.verify._state import seeded
+
+# The share of a derivative to which differences must confirm it. Along a random direction it is
+# √n times smaller than along the gradient, and so nearer to rounding.
+_CONFIRMED = {"random": 0.05, "gradient": 0.01}
+
+Remainders = Callable[[float], np.ndarray]
 
 
 @torch.inference_mode(False)
@@ -90,16 +99,52 @@ def _taylor_test(probe: Probe, objective: Objective) -> Measure:
 
     eps, fastest = torch.finfo(x.dtype).eps, float(abs(rates).max())
     noise = max(rounding_noise(error, eps * (size(x) or 1.0) / size(steps[0])), eps * abs(value))
+    advice = "try other data" if x.dtype == torch.float64 else "try float64, or other data"
     if max(error(1.0), fastest) <= 1000 * noise:
-        raise SkipError("the loss hardly depends on this weight, or is noisy or jumps at this very point")
+        if max(error(1.0), fastest) <= 100 * eps * abs(value):
+            raise SkipError("the loss hardly depends on this weight")
+        raise UndecidedError(f"the loss is nearly flat, noisy, or jumps at this very point: {advice}")
     curve = taylor_curve(error, expected=2, noise=noise, slack=10 * probe.tolerance * fastest)
     found = slope_measure(curve)
+    if math.isnan(found.residual):
+        return found
+    # A slope alone decides nothing: a jump among the fitted steps steepens it, and a kink flattens it.
+    scales = np.maximum(abs(rates), fastest / math.sqrt(x.numel()))
+    missed = _missed_rate(remainders, curve.steps, noise, slack=10 * probe.tolerance * scales)
+    if missed:
+        note = f"a derivative is off by {missed:.1e}, where the largest predicted is {fastest:.1e}"
+        return found if found.residual > SLOPE_TOLERANCE else replace(found, residual=1.0, note=note)
+    allowed = scales * list(_CONFIRMED.values())[: len(steps)]
+    if fastest <= 1000 * noise:  # a stationary point has no derivative to take a share of
+        allowed = np.maximum(allowed, probe.tolerance * error(1.0))
+    if not _confirmed(remainders, curve.steps, noise, allowed):
+        raise UndecidedError(f"a kink, a jump or rounding hides the derivative in {x.dtype}: {advice}")
     if found.residual > SLOPE_TOLERANCE:
-        # A wrong gradient leaves a remainder of c·t on both sides. A kink or a jump nearby does not.
-        last = curve.steps[max(curve.fitted.stop - 2, 0) :][:3]
-        quotients = np.array([remainders(side * t) / (side * t) for t in last for side in (1, -1)])
-        if not (np.ptp(quotients, axis=0) < abs(quotients.mean(0)) / 2).any():
-            raise SkipError(
-                f"the loss has a kink or a jump too near for {x.dtype}: try float64, or other data"
-            )
+        return replace(
+            found, residual=0.0, note="a kink or a jump bends the slope; central differences agree"
+        )
     return found
+
+
+def _missed_rate(remainders: Remainders, steps: Sequence[float], noise: float, *, slack: np.ndarray) -> float:
+    """The c of a remainder c·t on both sides, at the shortest steps that show one; or else 0.
+
+    A wrong gradient leaves that. A kink or a jump nearby does not.
+    """
+    ts = np.array(steps)
+    quotients = np.array([[remainders(t) / t, remainders(-t) / -t] for t in steps])
+    for along, least in zip(np.moveaxis(quotients, -1, 0), slack, strict=True):
+        clear = np.flatnonzero(abs(along.mean(1)) > np.maximum(4 * noise / ts, least))
+        if clear.size and clear[-1] >= 2:
+            last = along[clear[-1] - 2 : clear[-1] + 1]
+            rate = last.mean()
+            shorter = abs(along - rate) <= abs(rate) / 2 + noise / ts[:, None]
+            if np.ptp(last) < abs(rate) / 2 and shorter[clear[-1] :].all():
+                return float(abs(rate))
+    return 0.0
+
+
+def _confirmed(remainders: Remainders, steps: Sequence[float], noise: float, allowed: np.ndarray) -> bool:
+    """Whether central differences match each derivative, rounding included, at two steps in a row."""
+    near = np.array([(abs(remainders(t) - remainders(-t)) + noise) / (2 * t) <= allowed for t in steps])
+    return bool((near[1:] & near[:-1]).any(0).all())

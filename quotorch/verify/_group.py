@@ -40,6 +40,14 @@ class Layout:
             turn[..., 0] *= -1
         return self.from_matrix(matrix @ turn).to(x.dtype)
 
+    def along_orbit(self, x: Tensor, u: Tensor) -> Tensor:
+        """The xΛ nearest to ``u``, for a skew Λ (Sylvester). It owes nothing to the manifold's methods."""
+        matrix = widest(self.to_matrix(x))
+        values, basis = torch.linalg.eigh(matrix.mT @ matrix)
+        overlap = basis.mT @ matrix.mT @ widest(self.to_matrix(u)) @ basis
+        skew = (overlap - overlap.mT) / (values[..., None] + values[..., None, :])
+        return self.from_matrix(matrix @ basis @ skew @ basis.mT).to(x.dtype)
+
     def align(self, x: Tensor, target: Tensor) -> Tensor:
         """The xR nearest to ``target`` (Procrustes)."""
         matrix = widest(self.to_matrix(x))

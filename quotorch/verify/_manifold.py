@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quotorch._checks import check_choice, check_count
-from quotorch.verify import _motion, _quotient, _tangent
+from quotorch.verify import _motion, _quotient, _stepping, _tangent
 from quotorch.verify._check import Check, Measure, describe, run_check, tolerance_for, worst
 from quotorch.verify._group import Action, Layout
 from quotorch.verify._points import first_point, membership, points_around
@@ -68,6 +68,7 @@ def check_manifold(
         "tangency": _tangent.tangency,
         "metric symmetry": _tangent.metric_symmetry,
         "metric positivity": _tangent.metric_positivity,
+        "component inner": _stepping.component_inner,
         "projection idempotent": _tangent.projection_idempotence,
         "projection self-adjoint": _tangent.projection_self_adjointness,
         "projection rank": rank,
@@ -78,8 +79,12 @@ def check_manifold(
         **second,
         "transport tangency": _motion.transport_tangency,
         "transport at zero": _motion.transport_at_zero,
+        "transport continuity": _motion.transport_continuity,
         "transport linearity": _motion.transport_linearity,
         "drift": drift,
+        "stepper gradient": _stepping.stepper_gradient,
+        "stepper move": _stepping.stepper_move,
+        "stepper mean square": _stepping.stepper_mean_square,
         "group invariance": partial(_quotient.group_invariance, action=action, layout=layout),
         "horizontal vs vertical": partial(_quotient.horizontal_vertical, action=action, layout=layout),
     }

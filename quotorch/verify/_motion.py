@@ -67,6 +67,19 @@ def transport_at_zero(probe: Probe, x: Tensor) -> Measure:
     return Measure(max(gap(moved, v) for _, moved in _transports(probe, x, torch.zeros_like(x), v)))
 
 
+def transport_continuity(probe: Probe, x: Tensor) -> Measure:
+    """Transport tends to the identity as the step shrinks: gradually, not by a special case for y ≈ x."""
+    u, v = probe.step(x), probe.tangent(x)
+    t, previous = 1.0, 0.0
+    while True:
+        error = max(gap(moved, v) for _, moved in _transports(probe, x, t * u, v))
+        if previous > 100 * error:  # a third of the step leaves a third of the error, or a ninth
+            return Measure(previous, f"the transport jumps at a step of {3 * t * size(u):.1e}")
+        if error <= probe.tolerance or t < 10 * torch.finfo(x.dtype).eps:
+            return Measure(error, f"at a step of {t * size(u):.1e}")
+        t, previous = t / 3, error
+
+
 def transport_linearity(probe: Probe, x: Tensor) -> Measure:
     u, v, w = probe.step(x), probe.tangent(x), probe.tangent(x)
     routes = zip(*(_transports(probe, x, u, one) for one in (v, w, v - 3 * w)), strict=True)

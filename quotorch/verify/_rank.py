@@ -1,22 +1,32 @@
 """The projection's rank, against a dimension that owes nothing to the projection.
 
 `projx` maps the ambient space onto the manifold, so its derivative's rank is the manifold's
-dimension. A quotient's is less by that of an orbit.
+dimension. A quotient's is less by that of an orbit. Small points get both ranks counted; large
+ones get a search for a direction that only one of the two maps keeps.
 """
 
 import math
+import statistics
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from quotorch._precision import widest
-from quotorch.verify._check import FaultError, Measure, SkipError
+from quotorch.verify._check import Measure, UndecidedError
 from quotorch.verify._group import Action, Layout, orbit_direction
-from quotorch.verify._probe import Probe, noise_like, size
+from quotorch.verify._probe import Probe, dot, noise_like, size
 
 # The Jacobians are dense: a call for each entry of a point, and a cubic decomposition.
-_MOST_ENTRIES = 1024
+_MOST_DENSE = 1024
+# An exact trace takes a call for each entry too, but no matrix.
+_MOST_TRACED = 8192
+_TRACE_SAMPLES = 256
+_MOST_ORBIT_ENTRIES = 2**24
+_POWER_STEPS = 5
+
+Linear = Callable[[Tensor], Tensor]
 
 
 def projection_rank(
@@ -25,47 +35,121 @@ def projection_rank(
     """At the first point of a batch."""
     ndim = probe.manifold.ndim
     entries = x.numel() if ndim is None else math.prod(x.shape[x.dim() - ndim :])
-    if entries > _MOST_ENTRIES:
-        if not size(probe.call("proju", x, noise_like(x))):
-            raise FaultError("`proju` gives zero")
-        raise SkipError(f"a point has {entries:,} entries: check a shape with at most {_MOST_ENTRIES:,} too")
-    # A projection's singular values are 0, or 1 and more.
-    rank = _rank(_jacobian(lambda u: probe.call("proju", x, u), x, entries), 0.02)
-    note = f"rank {rank} for dimension {dimension}"
-    if dimension is None:
-        h = (size(x.flatten()[:entries]) or 1.0) * torch.finfo(x.dtype).eps ** 0.4
-
-        def velocity(u: Tensor) -> Tensor:
-            return (probe.call("projx", x + h * u) - probe.call("projx", x - h * u)) / (2 * h)
-
-        dimension = _rank(_jacobian(velocity, x, entries), 0.2) - _orbit_dimension(x, entries, action, layout)
-        note = f"rank {rank} for dimension {dimension}"
-        if rank < dimension and action is None:
-            note += " by `projx`: if this is a quotient, give group= or dimension="
-    return Measure(abs(rank - dimension), note, 0)
-
-
-def _orbit_dimension(x: Tensor, entries: int, action: Action | None, layout: Layout) -> int:
-    if action is None:
-        if not layout.is_quotient:
-            return 0
+    if dimension is None and action is None and layout.is_quotient:
         # `proj_vertical` may well be u − proju(u), and so would excuse any `proju`.
-        raise SkipError("the dimension of the orbits is unknown: give group= or dimension=")
+        raise UndecidedError("the dimension of the orbits is unknown: give group= or dimension=")
+    h = (size(x.flatten()[:entries]) or 1.0) * torch.finfo(x.dtype).eps ** 0.4
+
+    def velocity(u: Tensor) -> Tensor:
+        return (probe.call("projx", x + h * u) - probe.call("projx", x - h * u)) / (2 * h)
+
+    project = partial(probe.call, "proju", x)
+    if entries > _MOST_DENSE:
+        return _without_jacobians(project, velocity, x, entries, action, layout, dimension)
+    # A projection's singular values are 0, or 1 and more.
+    rank, advice = _rank(_jacobian(project, x, entries), 0.02), ""
+    if dimension is None:
+        orbits = 0 if action is None else len(_orbit_basis(x, entries, action))
+        dimension = _rank(_jacobian(velocity, x, entries), 0.2) - orbits
+        if rank < dimension and action is None:
+            advice = " by `projx`: if this is a quotient, give group= or dimension="
+    return Measure(abs(rank - dimension), f"rank {rank} for dimension {dimension}{advice}", 0)
+
+
+def _without_jacobians(
+    project: Linear,
+    velocity: Linear,
+    x: Tensor,
+    entries: int,
+    action: Action | None,
+    layout: Layout,
+    dimension: int | None,
+) -> Measure:
+    start = _padded(noise_like(x).flatten()[:entries], x)
+    once = project(start)
+    if size(project(once) - once) > 0.01 * size(start):
+        raise UndecidedError("`proju` is no projection, so its rank is unknown at this size")
+    if dimension is not None:
+        rank, margin = _trace(project, x, entries)
+        note = f"rank {rank}{f' ± {margin}' if margin else ''} for dimension {dimension}"
+        if not margin or abs(rank - dimension) > margin:
+            return Measure(abs(rank - dimension), note, margin)
+    across = _across_orbits(x, entries, action, layout)
+    lost = _escape(start, velocity, lambda u: across(u - project(u)))
+    added = _escape(start, project, lambda u: u - velocity(u))
+    note = "`proju` keeps the directions that `projx` keeps"
+    if added > 0.3:
+        note = "`proju` keeps a direction that `projx` removes"
+    elif lost > 0.3:
+        note = "`proju` removes a direction that `projx` keeps"
+        if action is None:
+            note += ": if this is a quotient, give group="
+            if dimension is not None:
+                raise UndecidedError(note)
+    return Measure(max(lost, added), note, 0.3)
+
+
+def _escape(u: Tensor, keep: Linear, defect: Linear) -> float:
+    """The largest ``defect`` of a unit vector that ``keep`` keeps: about 1 or about 0.
+
+    A random vector has little of any one direction, so power iteration enlarges that part.
+    """
+    most = 0.0
+    for _ in range(_POWER_STEPS):
+        for _ in range(2):  # the second pass shows whether the first left only rounding
+            u = keep(u / (size(u) or 1.0))
+        if size(u) < 0.5:
+            break
+        u = defect(u / size(u))
+        most = max(most, size(u))
+    return most
+
+
+def _trace(project: Linear, x: Tensor, entries: int) -> tuple[int, int]:
+    """A projection's rank is its trace. With it comes a margin: 0, or six standard errors (Hutchinson)."""
+    if entries <= _MOST_TRACED:
+        return round(sum(float(project(_unit(x, index)).flatten()[index]) for index in range(entries))), 0
+    signs = (_padded(noise_like(x).flatten()[:entries].sign(), x) for _ in range(_TRACE_SAMPLES))
+    samples = [dot(u, project(u)) for u in signs]
+    return round(statistics.mean(samples)), math.ceil(6 * statistics.stdev(samples) / _TRACE_SAMPLES**0.5)
+
+
+def _across_orbits(x: Tensor, entries: int, action: Action | None, layout: Layout) -> Linear:
+    """The map that removes a vector's part along the group's orbit."""
+    if action is None:
+        return lambda u: u
+    if action == layout.rotate:
+        return lambda u: u - layout.along_orbit(x, u)
+    basis = _orbit_basis(x, entries, action).to(x)
+    return lambda u: u - _padded(basis @ u.flatten()[:entries] @ basis, x)
+
+
+def _orbit_basis(x: Tensor, entries: int, action: Action) -> Tensor:
+    """Orthonormal rows that span the vertical space."""
     rows: list[Tensor] = []
-    rank = 0
-    while len(rows) < rank + 4:  # until more directions add nothing
+    basis = x[None][:0]
+    while len(rows) < len(basis) + 4:  # until more directions add nothing
+        if len(basis) * entries > _MOST_ORBIT_ENTRIES:
+            raise UndecidedError("the group's orbits are too large to span: check a smaller shape")
         rows += [orbit_direction(action, x).flatten()[:entries] for _ in range(max(4, len(rows) // 2))]
-        rank = _rank(torch.stack(rows), size(x) * torch.finfo(rows[0].dtype).eps ** 0.5)
-    return rank
+        _, singular, basis = torch.linalg.svd(widest(torch.stack(rows).cpu()), full_matrices=False)
+        basis = basis[singular > size(x) * torch.finfo(rows[0].dtype).eps ** 0.5]
+    return basis
 
 
-def _jacobian(linear: Callable[[Tensor], Tensor], x: Tensor, entries: int) -> Tensor:
-    rows = []
-    for index in range(entries):
-        unit = x.new_zeros(x.numel())
-        unit[index] = 1
-        rows.append(linear(unit.view(x.shape)).flatten()[:entries].clone())
-    return torch.stack(rows)
+def _padded(first: Tensor, x: Tensor) -> Tensor:
+    """A vector at the first point of the batch, with zeros at the others."""
+    return torch.cat([first, first.new_zeros(x.numel() - len(first))]).view(x.shape)
+
+
+def _unit(x: Tensor, index: int) -> Tensor:
+    unit = x.new_zeros(x.numel())
+    unit[index] = 1
+    return unit.view(x.shape)
+
+
+def _jacobian(linear: Linear, x: Tensor, entries: int) -> Tensor:
+    return torch.stack([linear(_unit(x, index)).flatten()[:entries].clone() for index in range(entries)])
 
 
 def _rank(matrix: Tensor, threshold: float) -> int:

@@ -15,7 +15,8 @@ class Report:
     """Checks and their verdicts. It prints as a table, and ``report[name]`` is one row.
 
     A row has ``name``, ``residual``, ``tolerance``, ``note`` and a ``verdict``, which is
-    ``"passed"``, ``"failed"`` or ``"skipped"``.
+    ``"passed"``, ``"failed"`` or ``"skipped"``. A skipped row is ``undecided`` if its check
+    applies but cannot tell right from wrong.
     """
 
     title: str
@@ -23,7 +24,9 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """No check failed, and at least one ran."""
+        """No check failed or was undecided, and at least one ran."""
+        if any(check.undecided for check in self.checks):
+            return False
         return {check.verdict for check in self.checks} - {"skipped"} == {"passed"}
 
     @property
@@ -45,6 +48,7 @@ class Report:
                 "residual": check.residual if math.isfinite(check.residual or 0) else None,
                 "tolerance": check.tolerance,
                 "verdict": check.verdict,
+                "undecided": check.undecided,
                 "note": check.note,
             }
             for check in self.checks
@@ -74,7 +78,9 @@ class Report:
         table = format_table([("check", "residual", "tolerance", "verdict", "note"), *rows], align="<>><<")
         counts = Counter(check.verdict for check in self.checks)
         summary = ", ".join(f"{counts[one]} {one}" for one in ("failed", "passed", "skipped") if counts[one])
-        if not self.passed and not self.failures:
+        if undecided := [check.name for check in self.checks if check.undecided]:
+            summary += f": undecided on {', '.join(undecided)}"
+        elif not self.passed and not self.failures:
             summary += ": nothing was checked"
         return f"{self.title}\n\n{table}\n\n{summary}"
 

@@ -1,0 +1,110 @@
+"""Checks of what the optimizers call: a manifold's `stepper`, or else its `component_inner`.
+
+They use the stepper as an update does, so it may leave a vector unprojected until `project_`.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quotorch.verify._check import FaultError, Measure, SkipError, worst
+from quotorch.verify._probe import MissingError, Probe, checked, gap, noise_like, size
+
+_DECAY = 0.5
+
+
+def _as_stepped(probe: Probe, x: Tensor) -> Iterator[tuple[Probe, Tensor]]:
+    """The manifold and the point as an optimizer sees them, in each memory layout of a matrix."""
+    manifold = probe.manifold
+    # Looked up on the class: geoopt's Scaled forwards attributes to its base, but steps by its own methods.
+    if hasattr(type(manifold), "to_matrix"):
+        manifold, x = manifold.base, manifold.to_matrix(x)
+    if not hasattr(type(manifold), "stepper"):
+        raise SkipError("no `stepper`: the optimizers call the methods above")
+    probe = Probe(manifold, probe.tolerance)
+    yield probe, x.contiguous()
+    if x.dim() >= 2:
+        yield probe, x.mT.contiguous().mT
+
+
+def _laid_like(x: Tensor, u: Tensor) -> Tensor:
+    return torch.empty_like(x).copy_(u)
+
+
+def _projected(stepper: Any, x: Tensor, u: Tensor) -> Tensor:
+    u = _laid_like(x, u)
+    result = checked("project_", stepper.project_(u), x)
+    if not torch.equal(result, u):
+        raise FaultError("`project_` does not work in place")
+    return result
+
+
+def _noted(probe: Probe, residual: float, note: str) -> Measure:
+    return Measure(residual, note if residual > probe.tolerance else "")
+
+
+def stepper_gradient(probe: Probe, x: Tensor) -> Measure:
+    return worst(one for view in _as_stepped(probe, x) for one in _gradients(*view))
+
+
+def _gradients(probe: Probe, x: Tensor) -> Iterator[Measure]:
+    euclidean = (probe.tangent(x) + noise_like(x) / 2) * (size(x) or 1.0)
+    for method in ("egrad2rgrad", "proju"):
+        for decay in (0.0, _DECAY):
+            stepper, given = probe.attempt("stepper", x), _laid_like(x, euclidean)
+            raw = checked("gradient", stepper.gradient(given, decay=decay, projected=method == "proju"), x)
+            if not torch.equal(given, euclidean):
+                raise FaultError("`gradient` writes into its argument, which is a parameter's `.grad`")
+            found, plain = _projected(stepper, x, raw), probe.call(method, x, euclidean)
+            # Decay may go through the metric, or round it.
+            defect = min(gap(found, plain + decay * probe.call(way, x, x)) for way in {method, "proju"})
+            note = f"`project_` of `gradient`{' with decay' if decay else ''} differs from `{method}`"
+            yield _noted(probe, defect, note)
+
+
+def stepper_move(probe: Probe, x: Tensor) -> Measure:
+    return worst(one for view in _as_stepped(probe, x) for one in _moves(*view))
+
+
+def _moves(probe: Probe, x: Tensor) -> Iterator[Measure]:
+    u, v = probe.step(x), probe.tangent(x)
+    # Between the two: by the point's size a large matrix hides a wrong step, by the step's it shows rounding.
+    scale = math.sqrt(max(size(x), size(u)) * size(u))
+    # A rate is a number or a tensor, and momentum is both the direction and a carried vector.
+    for length, carries in ((-1.0, False), (-0.05, True), (x.new_tensor(-0.8), True)):
+        y, direction, step = x.clone(), _laid_like(x, u), length * u
+        carried = [direction, _laid_like(x, v)] if carries else []
+        probe.manifold.stepper(y).move_(direction, length, *carried)
+        defect = size(checked("move_", y, x) - probe.call("retr", x, step)) / scale
+        yield _noted(probe, defect, "`move_` differs from `retr`")
+        yield _noted(probe, probe.off_manifold(y).residual, "`move_` leaves the manifold")
+        for before, after in zip((u, v), carried, strict=False):
+            with contextlib.suppress(MissingError):
+                expected = checked("retr_transp", probe.attempt("retr_transp", x, step, before)[1], x)
+                defect = gap(_projected(probe.attempt("stepper", y), x, after), expected)
+                yield _noted(probe, defect, "`project_` of a carried vector differs from `retr_transp`")
+
+
+def stepper_mean_square(probe: Probe, x: Tensor) -> Measure:
+    return worst(
+        _second_moment("mean_square", base.attempt("stepper", at).mean_square, base.tangent(at))
+        for base, at in _as_stepped(probe, x)
+    )
+
+
+def component_inner(probe: Probe, x: Tensor) -> Measure:
+    return _second_moment(
+        "component_inner", lambda u: probe.attempt("component_inner", x, u), probe.tangent(x)
+    )
+
+
+def _second_moment(method: str, square: Callable[[Tensor], Tensor], u: Tensor) -> Measure:
+    """Adaptive methods divide u by its root, so it is positive where u is not zero, and quadratic."""
+    once, scaled = (checked(method, square(factor * u).expand_as(u), u) for factor in (1, -3))
+    if (once < 0).any() or (once[u.abs() > 1e-3 * u.abs().max()] == 0).any():
+        return Measure(math.inf, f"`{method}` gives {float(once.min()):.1e} for a unit vector")
+    return Measure(gap(9 * once, scaled))
