@@ -32,7 +32,7 @@ def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 
 def in_working_precision(method: Method) -> Method:
-    """Run a method of a point ``x`` in at least float32, without autocast or TF32, and answer in x's dtype."""
+    """Run a method of a point x in at least float32, without autocast or TF32, and answer in x's dtype."""
 
     @functools.wraps(method)
     def wrapper(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:

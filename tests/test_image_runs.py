@@ -1,4 +1,4 @@
-"""Runs on images, and the commands that use a run. Backbones keep their random weights: nothing is downloaded."""
+"""Runs on images, and the commands that use a run. Backbones are random: nothing is downloaded."""
 
 import re
 import shutil

@@ -237,3 +237,18 @@ def test_bad_images_are_all_named(tmp_path):
     expected = r"4 bad.*cut.jpg.*truncated.*text.png: it is no image.*large.png has more than 120 mega.*absurd.png has"
     with pytest.raises(ValueError, match=expected):
         check_images([str(tmp_path / name) for name in ("good.jpg", *contents)], progress=False)
+
+
+def test_test_images_are_never_trained_on_in_silence(tmp_path):
+    write_images(tmp_path / "wrapped/birds", ["train/a", "test/b"], 1)
+    assert read_samples(tmp_path / "wrapped", split="train").labels == ["a"]
+    (tmp_path / "wrapped/t.csv").write_text(
+        "path,kind,split\nbirds/train/a/0.png,a,Train\nbirds/test/b/0.png,b,test"
+    )
+    assert [read_samples(tmp_path / "wrapped/t.csv", split=part).labels for part in ("train", "test")] == [
+        ["a"],
+        ["b"],
+    ]
+    for name, folders in [("odd", ["x/train/a", "x/test/a", "y/a"]), ("search", ["train/a", "query/a"])]:
+        with pytest.warns(UserWarning, match="a class of its own"):
+            read_samples(write_images(tmp_path / name, folders, 1), split="train")

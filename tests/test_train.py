@@ -61,9 +61,10 @@ def test_every_method_learns_what_pca_misses(features, settings):
 
 
 def test_the_best_epoch_is_kept_and_its_scores_are_those_of_unseen_classes(features):
-    summary = qt.train(features, "run", **QUICK | {"lr": 0.5, "refit": False})
+    summary = qt.train(features, "run", **QUICK | {"lr": 0.1, "epochs": 40, "refit": False})
     scores = [entry["map_at_r"] for entry in summary["history"]]
-    assert 0 < summary["best_epoch"] == np.argmax(scores) < 12
+    assert 0 < summary["best_epoch"] == np.argmax(scores) < 40
+    assert scores[-1] < max(scores)
     data = np.load(features)
     codes = torch.tensor(np.unique(data["labels"].astype(str), return_inverse=True)[1])
     holdout = hold_out(codes, 0.2, seed=0)
@@ -250,3 +251,20 @@ def test_two_ranks_learn(features, method):
     assert finished(launch("run", features, "--dim", 8, "--lr", 0.03, "--epochs", 20, *method, ranks=2))[
         "helped"
     ]
+
+
+@pytest.mark.parametrize("method", [{"method": "episodic"}, {"method": "two-stream"}, {"consistency": 0.1}])
+def test_classes_too_small_for_a_method_are_named_and_spoil_nothing(features, method):
+    data = np.load(features)
+    kept = (data["labels"] % 3 > 0) | (np.arange(300) % 10 < 2)  # some of these classes are held out
+    np.savez("uneven.npz", features=data["features"][kept], labels=data["labels"][kept])
+    with pytest.warns(UserWarning, match="samples of a class: '0', '12', '15' and 7 more"):
+        qt.train("uneven.npz", "run", **QUICK | {"epochs": 3} | method)
+    settings = Run("run").describe()["settings"]
+    assert settings.get("samples_per_class", settings.get("queries")) >= 4
+
+
+def test_the_class_weights_are_shown_even_if_an_earlier_epoch_is_kept(features):
+    summary = qt.train(features, "run", **QUICK | {"method": "episodic", "lr": 1e-9, "epochs": 2})
+    assert summary["kept_before_switch"]
+    assert "Class weights ω" in Run("run").report.read_text(encoding="utf-8")

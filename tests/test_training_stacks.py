@@ -35,7 +35,9 @@ def test_a_model_compiles_to_one_graph(twins):
 def test_a_compiled_step_equals_eager(twins, build):
     for model in twins:
         model.double()
-        optimizer = build([{"params": model[:3].parameters()}, {"params": model[3:].parameters(), "lr": 0.01}])
+        optimizer = build(
+            [{"params": model[:3].parameters()}, {"params": model[3:].parameters(), "lr": 0.01}]
+        )
         if model is twins[0]:
             optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
         train(model, optimizer)

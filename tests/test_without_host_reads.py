@@ -1,4 +1,4 @@
-"""The paths that a GPU takes, tested on any machine: by fake tensors, one compiled graph, and their numbers."""
+"""The paths that a GPU takes, tested anywhere: by fake tensors, one compiled graph, and their numbers."""
 
 import copy
 

@@ -56,7 +56,7 @@ def evaluate(run: Path, data: Path, split: str, ks: tuple[int, ...], as_json: bo
     model, machine = _opened(run, options)
     samples = read_samples(data, split=split)
     embeddings = embed_samples(model, samples, machine)
-    if samples.fingerprint() == Run(run).describe()["data_fingerprint"]:
+    if samples.paired().fingerprint() == Run(run).describe()["data_fingerprint"]:
         warnings.warn("this is the data that the run was trained on, so the scores flatter it", stacklevel=1)
     sizes = samples.codes().bincount()
     if episode:

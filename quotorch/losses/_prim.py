@@ -5,7 +5,7 @@ from torch import Tensor
 
 from quotorch._device import reads_are_free
 
-# Without counting the classes, Prim takes a step for each sample. Past this many, waiting for a count is quicker.
+# Without a count of the classes, Prim takes a step a sample. Past this many, waiting for one is quicker.
 _LARGEST_UNCOUNTED = 128
 
 

@@ -56,10 +56,9 @@ def _is_same(parameter: Tensor, tensor: Tensor) -> bool:
     if parameter.device == tensor.device:
         # Not by address: a shard may be empty on one rank, and all ranks must decide alike.
         one, other = (x.to_local() if is_sharded(x) else x for x in (parameter, tensor))  # type: ignore[attr-defined]
-        return (
-            one.untyped_storage() is other.untyped_storage()
-            and one.storage_offset() == other.storage_offset()
-        )
+        same_storage = one.untyped_storage() is other.untyped_storage()
+        return same_storage and bool(one.storage_offset() == other.storage_offset())
+
     return torch.equal(parameter.to(tensor.device), tensor)
 
 

@@ -14,7 +14,7 @@ class Stepper(Protocol):
     """
 
     def gradient(self, euclidean: Tensor, *, decay: float = 0.0, projected: bool = False) -> Tensor:
-        """What `project_` makes the Riemannian gradient, with weight decay. It may be ``euclidean`` itself."""
+        """What `project_` makes the Riemannian gradient, with weight decay. It may be the argument itself."""
 
     def project_(self, u: Tensor) -> Tensor:
         """Make a sum of gradients and carried vectors tangent, in place."""

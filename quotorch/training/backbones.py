@@ -41,6 +41,8 @@ def _from_timm(name: str, pretrained: bool, size: int | None) -> tuple[nn.Module
         ) from error
     if name == DINO:
         size = size or 224
+        if size < 14:
+            raise UserError(f"--image-size is {size}: {DINO} has patches of 14 pixels, so give at least that")
         network = timm.create_model("vit_small_patch14_dinov2", num_classes=0, img_size=size)
         if pretrained:
             network.load_state_dict(_downloaded(name, _dino_weights, network))

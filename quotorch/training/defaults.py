@@ -40,6 +40,10 @@ def completed(given: Settings, *, images: bool) -> Settings:
         )
     if s.validation > 0.5:
         raise UserError(f"--validation is {s.validation}: give a share from 0 to 0.5")
+    if (s.boundary or 0) >= 2:
+        raise UserError(
+            f"--boundary is {s.boundary}, but embeddings of length one are never 2 apart: lower it"
+        )
     for name in given.as_dict():
         if not OPTIONS[name].applies(s):
             raise UserError(f"{flag(name)} has no effect here: it needs {OPTIONS[name].needs}")
@@ -65,19 +69,28 @@ def fitted(s: Settings, sizes: Tensor, features: int) -> Settings:
     s = _filled(s, dim=min(64, features))
     if s.dim > features:
         raise UserError(f"--dim is {s.dim}, but there are only {features} features to embed: lower it")
-    classes, smallest, samples = len(sizes), int(sizes.min()), int(sizes.sum())
+    typical = int(sizes.median())
     if s.method == "episodic":
         s = _filled(s, margin=_RELATION_MARGIN if s.network == "relation" else _CENTER_MARGIN / s.dim)
-        s = _filled(s, ways=min(20, classes), queries=max(1, min(5, smallest - s.shots)))
+        s = _filled(s, queries=max(1, min(5, typical - s.shots)))
     elif s.method == "two-stream":
-        s = _filled(s, samples_per_class=max(2, min(5, smallest, samples // 4)))
-        s = _filled(s, classes_per_batch=max(2, min(12, classes, samples // (2 * s.samples_per_class))))
+        s = _filled(s, samples_per_class=max(2, min(5, typical, int(sizes.sum()) // 4)))
     else:
-        usual = max(2, min(4, smallest // s.groups)) if s.consistency else 4 if s.finetune else 8
-        s = _filled(s, classes_per_batch=min(16, classes), samples_per_class=usual)
+        usual = max(2, min(4, typical // s.groups)) if s.consistency else 4 if s.finetune else 8
+        s = _filled(s, samples_per_class=usual)
+    usable = sizes[sizes >= least_class_size(s)] if typical >= least_class_size(s) else sizes
+    classes, samples = len(usable), int(usable.sum())
+    most = min(12, samples // (2 * s.samples_per_class)) if s.method == "two-stream" else 16
+    s = _filled(s, ways=max(2, min(20, classes)), classes_per_batch=max(2, min(most, classes)))
     if s.finetune:
         return _filled(s, epochs=10 if s.pretrained else 30)
     return _filled(s, epochs=min(100, max(10, math.ceil(_FROZEN_STEPS * batch_size(s) / samples))))
+
+
+def least_class_size(s: Settings) -> int:
+    if s.method == "episodic":
+        return s.shots + s.queries
+    return s.samples_per_class * (s.groups or 1) if s.consistency or s.method == "two-stream" else 1
 
 
 def batch_size(s: Settings) -> int:

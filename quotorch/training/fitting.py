@@ -18,7 +18,7 @@ from quotorch.training.features import features_of
 from quotorch.training.loading import image_batches
 from quotorch.training.loop import Loss, Objective, train_epochs
 from quotorch.training.machine import Machine
-from quotorch.training.methods import Criterion, build_criterion, build_sampler
+from quotorch.training.methods import Criterion, build_criterion, build_sampler, usable_rows
 from quotorch.training.model import Embedder
 from quotorch.training.run import Run
 from quotorch.training.scoring import Scores, few_shot_scores, retrieval_scores, validation_episodes
@@ -90,6 +90,7 @@ class Fit:
     criterion: Criterion
     history: list[dict[str, Any]] = field(default_factory=list)  # from epoch 0, the start
     best_epoch: int = 0
+    class_weights: Tensor | None = None  # WLMNC's ω after the last epoch
 
 
 class _Batches:
@@ -145,7 +146,7 @@ def fit(
     if run is None or not state.restore(machine.on_first(lambda: checkpoint.read(run.checkpoint))):
         judge({"epoch": 0})
     done = len(result.history) - 1
-    batches = _Batches(task, rows, result.criterion, s.epochs, done)
+    batches = _Batches(task, usable_rows(s, task.codes, rows), result.criterion, s.epochs, done)
     first_step, steps = done * len(batches), epochs * len(batches)
     # A head alone keeps its rate, so that its best epoch is also how long to train it on more data.
     scheduler = torch.optim.lr_scheduler.LambdaLR(
@@ -166,6 +167,7 @@ def fit(
             epoch.show(score=f"{result.history[-1][task.criterion_name]:.1%}")
         if run is not None:
             machine.on_first(lambda: state.save(run.checkpoint))
+    result.class_weights = result.criterion.class_weights()
     state.return_to_best()
     result.best_epoch = _best_epoch(result.history, task)
     return result

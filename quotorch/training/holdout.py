@@ -33,7 +33,7 @@ def without_lone_samples(samples: Samples) -> Samples:
     warnings.warn(
         f"skipped, as a class of one sample has no pair to learn from: {some_of(lone)}", stacklevel=1
     )
-    return samples.take(torch.tensor([sizes[label] > 1 for label in samples.labels]).nonzero()[:, 0])
+    return samples.paired()
 
 
 def hold_out(codes: Tensor, share: float, seed: int) -> Holdout:

@@ -42,6 +42,8 @@ def train(
             order. A module's own parameters are trained too.
         settings: the command's other options, with ``_`` for ``-``: ``dim=64``, ``finetune=True``.
     """
+    if isinstance(loss, type):
+        raise UserError(f"loss is the class {loss.__name__}: give an instance, such as {loss.__name__}()")
     custom = loss if callable(loss) else None
     given = Settings.of({**settings, "loss": loss if custom is None else "custom"})
     run = Run(out)

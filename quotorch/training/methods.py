@@ -10,13 +10,20 @@ from torch import Tensor, nn
 from quotorch import losses, samplers
 from quotorch._errors import UserError
 from quotorch.samplers._base import SeededSampler
-from quotorch.training.defaults import batch_size
+from quotorch.training.defaults import batch_size, least_class_size
 from quotorch.training.loop import Loss
 from quotorch.training.model import Embedder
 from quotorch.training.settings import Settings
 
 _CENTER_SAMPLES = 20
+_SHOWN_CLASSES = 100
 _BOUNDARY_SHARE = 0.6  # the best of 0.4 to 0.9 on held-out classes
+
+
+def usable_rows(s: Settings, codes: Tensor, rows: Tensor) -> Tensor:
+    """Without the classes that are too small for the method. If most are, the sampler refuses them."""
+    sizes, least = codes[rows].bincount(), least_class_size(s)
+    return rows[sizes[codes[rows]] >= least] if sizes[sizes > 0].median() >= least else rows
 
 
 def build_sampler(s: Settings, labels: Sequence[str]) -> SeededSampler:
@@ -44,6 +51,10 @@ class Criterion(nn.Module):
 
     def before_step(self, progress: float, codes: Tensor, embed: Callable[[Tensor], Tensor]) -> None:
         """``codes`` are the training labels, and ``embed`` takes positions in them."""
+
+    def class_weights(self) -> Tensor | None:
+        """ω of the first classes, if the loss has begun to weigh them."""
+        return None
 
 
 def build_criterion(s: Settings, model: Embedder, custom: Loss | None) -> Criterion:
@@ -138,3 +149,8 @@ class Episodes(Criterion):
             place = torch.arange(len(codes)) - torch.searchsorted(codes[order], codes[order])
             chosen = order[place < _CENTER_SAMPLES]
             self.margin_loss.refresh(embed(chosen), codes[chosen])
+
+    def class_weights(self) -> Tensor | None:
+        if self.settings.loss != "wlmnc" or not len(self.margin_loss.centers):
+            return None
+        return self.margin_loss.weights(self.margin_loss._centers.classes[:_SHOWN_CLASSES]).cpu()

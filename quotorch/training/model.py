@@ -135,6 +135,8 @@ class Embedder(nn.Module):
 
     def _batch(self, inputs: Inputs) -> Tensor:
         if self.backbone is None:
+            if isinstance(inputs[0], str | os.PathLike | Image.Image):
+                raise UserError("this model was trained on features: give an array of them")
             features = torch.as_tensor(inputs, dtype=torch.float32)
             if features.dim() != 2 or features.shape[1] != self.architecture.features:
                 raise UserError(f"this model takes features of shape (n, {self.architecture.features})")

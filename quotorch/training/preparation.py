@@ -1,6 +1,7 @@
 """The model, features and hold-out of a job, and the settings that depend on them."""
 
 import dataclasses
+import warnings
 
 import torch
 from torch import Tensor
@@ -9,11 +10,12 @@ from torch.nn.functional import normalize
 from quotorch.training import defaults
 from quotorch.training.backbones import build_backbone
 from quotorch.training.data import Samples
+from quotorch.training.data.samples import some_of
 from quotorch.training.features import features_of
 from quotorch.training.fitting import Task
 from quotorch.training.holdout import Holdout, hold_out
 from quotorch.training.machine import Machine
-from quotorch.training.methods import build_sampler, suitable_boundary
+from quotorch.training.methods import build_sampler, suitable_boundary, usable_rows
 from quotorch.training.model import Architecture, Backbone, Embedder
 from quotorch.training.scoring import retrieval_scores
 from quotorch.training.settings import Settings
@@ -33,7 +35,16 @@ def plan(s: Settings, samples: Samples, machine: Machine) -> tuple[Settings, Emb
         s = dataclasses.replace(s, image_size=preprocessing.size)
     width = features.shape[1] if features is not None else backbone.width()  # type: ignore[union-attr]
     s = defaults.fitted(s, codes[holdout.training].unique(return_counts=True)[1], width)
-    build_sampler(s, samples.take(holdout.training).labels)
+    small: set[str] = set()
+    for rows in [holdout.training, *([torch.arange(len(codes))] if s.refit else [])]:
+        labels = samples.take(usable_rows(s, codes, rows)).labels
+        build_sampler(s, labels)
+        small |= set(samples.take(rows).labels) - set(labels)
+    if small:
+        least, names = defaults.least_class_size(s), some_of([repr(label) for label in sorted(small)])
+        warnings.warn(
+            f"not trained on, as this method takes {least} samples of a class: {names}", stacklevel=1
+        )
     architecture = Architecture(
         s.backbone, bool(s.pretrained), width, s.dim, s.head, s.metric, s.network == "relation"
     )

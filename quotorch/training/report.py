@@ -23,7 +23,6 @@ from quotorch.training.summary import named_scores, verdict, what_was_scored
 
 _QUERIES, _NEIGHBOURS = 10, 6
 _MAP_CLASSES, _MAP_POINTS = 20, 1000
-_WEIGHT_CLASSES = 100
 
 
 def render_report(
@@ -103,11 +102,9 @@ def _searches(
 
 
 def _weights(result: Fit) -> dict[str, Any] | None:
-    """WLMNC's ω, once it has centres."""
-    loss = getattr(result.criterion, "margin_loss", None)
-    if not len(getattr(loss, "centers", ())):
+    omega = result.class_weights
+    if omega is None:
         return None
-    omega = loss.weights(loss._centers.classes[:_WEIGHT_CLASSES]).cpu()  # type: ignore[union-attr]
     figure = Figure(figsize=(6.4, 5.4), layout="constrained")
     axes = figure.subplots()
     figure.colorbar(

@@ -104,7 +104,12 @@ class Settings:
     groups: int = _option(int, "Groups to keep consistent. Default: 2.", least=2, **_CONSISTENCY)
     boundary: float = _option(float, "The distance α. Default: from the embeddings.", above=True, **_STREAMS)
     terms: str = _option(("both", "graph", "shuffled"), "Of the two-stream loss.", **_STREAMS)
-    positives: str = _option(("tree", "all"), "Of the graph term.", **_STREAMS)
+    positives: str = _option(
+        ("tree", "all"),
+        "Of the graph term.",
+        needs="--method two-stream with its graph term",
+        applies=lambda s: s.method == "two-stream" and s.terms != "shuffled",
+    )
     network: str = _option(("prototypical", "relation"), "Default: prototypical.", **_EPISODES)
     ways: int = _option(int, "Classes an episode. Default: 20.", least=2, **_EPISODES)
     shots: int = _option(int, "Support samples a class. Default: 1.", least=1, **_EPISODES)

@@ -35,6 +35,7 @@ def summarize(task: Task, holdout: Holdout, result: Fit) -> dict[str, Any]:
         "criterion": task.criterion_name,
         "helped": helped,
         "best_epoch": result.best_epoch,
+        "kept_before_switch": task.settings.loss == "wlmnc" and result.criterion.class_weights() is None,
         "refit": bool(task.settings.refit),
         "history": result.history,
     }
@@ -67,13 +68,15 @@ def verdict(summary: dict[str, Any]) -> list[str]:
     figures = f"{name} is {trained:.1f}, against {raw:.1f} for the untrained features and {pca:.1f} for PCA."
     lines = [f"Training helped: {figures}" if summary["helped"] else f"Training didn't help: {figures}"]
     if summary["held_out"] == "nothing":
-        return [f"With nothing held out, it is unknown whether training helped. The last epoch is kept."]
+        return ["With nothing held out, it is unknown whether training helped. The last epoch is kept."]
     if best == 0:
         lines.append("No epoch beat the start, so the run keeps that.")
     else:
         lines.append(
             f"Epoch {best} of {epochs} was best on these same samples, so its score is a little optimistic."
         )
+    if best and summary["kept_before_switch"]:
+        lines.append("That was before the switch to WLMNC, so the model is LMNC's.")
     if best == epochs:
         lines.append("It was still improving: more --epochs may help.")
     if summary["refit"]:

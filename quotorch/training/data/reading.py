@@ -8,11 +8,10 @@ from pathlib import Path
 from quotorch._errors import UserError
 from quotorch.training.data.arrays import read_arrays
 from quotorch.training.data.published import read_published
-from quotorch.training.data.samples import Samples, is_image_name, some_of
+from quotorch.training.data.samples import PARTS, Samples, is_image_name, some_of
 from quotorch.training.data.table import read_table
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
-_PARTS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
 
 
 def read_samples(path: Path, *, split: str = "all", labelled: bool = True) -> Samples:
@@ -25,7 +24,7 @@ def read_samples(path: Path, *, split: str = "all", labelled: bool = True) -> Sa
     if path.suffix.lower() == ".npz":
         return read_arrays(path, labelled)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return read_table(path, labelled)
+        return read_table(path, split, labelled)
     if is_image_name(path.name) and not labelled:
         return Samples([str(path)], [""])
     raise UserError(
@@ -35,13 +34,15 @@ def read_samples(path: Path, *, split: str = "all", labelled: bool = True) -> Sa
 
 def _read_folder(folder: Path, split: str, labelled: bool) -> Samples:
     images, others = [], []
-    for root in _parts_of(folder, split):
+    roots = _parts_of(folder, split)
+    for root in roots:
         for path in _files(root, ()):
             if is_image_name(path.name):
                 images.append((path, "/".join(path.relative_to(root).parts[:-1])))
             else:
                 others.append(path)
     loose = [path for path, label in images if labelled and not label]
+    folder = roots[0] if len(roots) == 1 else folder
     if not images:
         found = f" It holds {some_of(others)}." if others else ""
         raise UserError(f"{folder} holds no JPEG, PNG, WebP, TIFF, BMP or GIF images.{found}")
@@ -49,6 +50,18 @@ def _read_folder(folder: Path, split: str, labelled: bool) -> Samples:
         raise UserError(f"the images in {folder} have no classes: put each class in a folder, or give a .csv")
     if others:
         warnings.warn(f"skipped, as no image format that is read: {some_of(others)}", stacklevel=1)
+    mixed = next(
+        (
+            label
+            for _, label in images
+            if {"test", "val", "query", "gallery"} & set(label.lower().split("/")[:-1])
+        ),
+        None,
+    )
+    if mixed and labelled:
+        warnings.warn(
+            f"{mixed!r} counts as a class of its own: name the folder of one part instead", stacklevel=1
+        )
     if loose:
         warnings.warn(f"skipped, as in no class folder: {some_of(loose)}", stacklevel=1)
     return Samples.of_images(pair for pair in images if pair[1] or not labelled)
@@ -57,7 +70,11 @@ def _read_folder(folder: Path, split: str, labelled: bool) -> Samples:
 def _parts_of(folder: Path, split: str) -> list[Path]:
     """Folders named train and test that hold class folders divide the data, and are no part of a label."""
     inner = {path.name.lower(): path for path in _entries(folder) if path.is_dir()}
-    found = {part: [inner[name] for name in names if name in inner] for part, names in _PARTS.items()}
+    if len(inner) == 1 and not set(inner) & set(PARTS["train"]):  # a wrapper, as unzipping leaves
+        (only,) = inner.values()
+        within = [only] if only.is_symlink() else _parts_of(only, split)
+        return [folder] if within == [only] else within
+    found = {part: [inner[name] for name in names if name in inner] for part, names in PARTS.items()}
     parts = found["train"] + found["test"]
     if not (found["train"] and all(any(map(Path.is_dir, _entries(part))) for part in found["train"])):
         return [folder]

@@ -16,6 +16,11 @@ IMAGE_SUFFIXES = tuple(
     f".{suffix}"
     for suffix in "jpg jpeg jpe jfif png bmp gif tif tiff webp avif ppm pgm pbm".split()  # noqa: SIM905
 )
+# What people call the parts of divided data.
+PARTS = {
+    "train": ("train", "training"),
+    "test": ("test", "testing", "val", "valid", "validation"),
+}
 
 
 def is_image_name(name: str) -> bool:
@@ -54,6 +59,11 @@ class Samples:
 
     def codes(self) -> Tensor:
         return encode_labels(self.labels)[1][0]
+
+    def paired(self) -> "Samples":
+        """Without the classes of one sample."""
+        codes = self.codes()
+        return self.take((codes.bincount()[codes] > 1).nonzero()[:, 0])
 
     def fingerprint(self) -> str:
         """Changes with the samples, and not with the folder that they are in."""

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 from quotorch._errors import UserError
-from quotorch.training.data.samples import Samples, is_image_name, some_of, tidy
+from quotorch.training.data.samples import PARTS, Samples, is_image_name, some_of, tidy
 
 Row = tuple[int, list[str]]  # its line, and its cells
 
@@ -16,13 +16,13 @@ _LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "classid"
 _PATH_HEADERS = ("path", "filepath", "imagepath", "file", "filename", "image")
 
 
-def read_table(path: Path, labelled: bool) -> Samples:
+def read_table(path: Path, split: str, labelled: bool) -> Samples:
     header, rows = _header_and_rows(path)
     where = _path_column(path, header, rows)
     which = _label_column(path, header, rows, where, labelled)
     labels: dict[Path, str] = {}
     missing = []
-    for line, cells in rows:
+    for line, cells in _rows_of_part(path, header, rows, split):
         if cells == header:
             continue
         name, label = _cell(cells, where), tidy(_cell(cells, which))
@@ -66,6 +66,23 @@ def _header_and_rows(path: Path) -> tuple[list[str], list[Row]]:
     return header if named or sum(map(bool, header)) > 1 else [], rows[start:]
 
 
+def _rows_of_part(path: Path, header: list[str], rows: list[Row], split: str) -> list[Row]:
+    column = next((index for index, cell in enumerate(header) if _key(cell) == "split"), None)
+    if column is None or split == "all":
+        return rows
+    parts = {name: part for part, names in PARTS.items() for name in names}
+    for line, cells in rows:
+        if cells != header and _key(_cell(cells, column)) not in parts:
+            raise UserError(
+                f"{path}, line {line}: its split is {_cell(cells, column)!r}, not train, val or test"
+            )
+    present = {_key(_cell(cells, column)) for _, cells in rows}
+    name = next((name for name in PARTS[split] if name in present), None)
+    if name is None:
+        raise UserError(f"{path} has no row whose split is {split}")
+    return [(line, cells) for line, cells in rows if _key(_cell(cells, column)) == name]
+
+
 def _split(path: Path, text: str, delimiter: str) -> list[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
@@ -97,8 +114,8 @@ def _label_column(path: Path, header: list[str], rows: list[Row], where: int, la
         if named:
             return named[0]
     filled = {column for _, cells in rows for column, cell in enumerate(cells) if cell} - {where}
-    if header and len(filled) > 1:
-        filled = {column for column in filled if _cell(header, column)}  # row numbers have no header
+    if header and len(filled) > 1:  # row numbers have no header
+        filled = {column for column in filled if _key(_cell(header, column)) not in ("", "split")}
     if len(filled) != 1 and labelled:
         raise UserError(
             f"{path} has {len(filled)} columns beside its paths: head the one of the classes “label”"
