@@ -126,7 +126,7 @@ def quotient(device):
     cases = {"Stiefel": (qt.manifolds.Stiefel(), (start, gradient))}
     for metric in ("preconditioned", "scale-invariant", "euclidean"):
         cases[f"quotient, {metric}"] = qt.manifolds.Quotient(metric=metric), (skewed, gradient)
-    lr = 1e-6  # the gradient never changes, and nothing bounds a quotient point
+    lr = 1e-5  # the gradient never changes, and nothing bounds a quotient point
     contenders = {}
     for name, case in cases.items():
         contenders[name] = optimizer_of(qt.optim.RiemannianSGD, *case, lr=lr, momentum=0.9).step

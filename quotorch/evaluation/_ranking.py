@@ -61,8 +61,12 @@ class _Search:
         largest = max(max(float(x.max()), -float(x.min())) for x in (queries, references))
         reach = 1000 if queries.dtype == references.dtype == torch.float64 else 120
         self.scale = 2.0 ** -min(max(math.frexp(largest)[1], -reach), reach)
-        self.references = self._standardized(references)
-        self.norms = torch.linalg.vector_norm(self.references, dim=1).square_()
+        # With ‖g‖² as a last column, one product gives ‖g‖² − 2qᵀg, and no pass has to add to it.
+        self.references = references.new_empty(len(references), references.shape[1] + 1, dtype=dtype)
+        for target, part in zip(self.references.split(4096), references.split(4096), strict=True):
+            target[:, :-1] = self._standardized(part)
+            target[:, -1] = target[:, :-1].square().sum(1)
+        self.norms = self.references[:, -1].contiguous()
         self.buffer = self.norms[:0]
         # Rounding moves a squared distance by less than this, times (‖q‖ + ‖g‖)².
         self.rounding = torch.finfo(dtype).eps * (4 + math.sqrt(queries.shape[1]))
@@ -94,9 +98,8 @@ class _Search:
         queries = self._standardized(self.queries[rows])
         if len(self.buffer) < len(rows):  # fresh memory of this size costs a third as much as the product
             self.buffer = queries.new_empty(len(rows), len(self.references))
-        distances = torch.addmm(
-            self.norms, queries, self.references.T, alpha=-2, out=self.buffer[: len(rows)]
-        )
+        padded = torch.nn.functional.pad(-2 * queries, (0, 1), value=1)
+        distances = torch.mm(padded, self.references.T, out=self.buffer[: len(rows)])
         if self.leave_one_out:
             distances.scatter_(1, rows[:, None], torch.inf)
         return distances, queries.square().sum(1, keepdim=True)

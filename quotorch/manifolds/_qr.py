@@ -91,7 +91,7 @@ def _inverse_r_factor(gram: Tensor) -> Tensor | None:
 
 
 def _is_small_host_matrix(a: Tensor) -> bool:
-    if a.dim() != 2 or len(a) > _SMALL or type(a) is not Tensor or not a.is_cpu:
+    if a.dim() != 2 or a.shape[0] > _SMALL or type(a) is not Tensor or not a.is_cpu:
         return False
     return not (is_differentiated(a) or torch._C._are_functorch_transforms_active())
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from quotorch.optim._base import Group, Riemannian, descent_gradient
+from quotorch.optim._base import Group, Riemannian, tangent_gradient
 from quotorch.optim._point import Point
 
 
@@ -51,7 +51,7 @@ class RiemannianAdam(Riemannian, torch.optim.Adam):  # type: ignore[misc]
         stepper, decay, decoupled = point.stepper, group["weight_decay"], group["decoupled_weight_decay"]
         beta1, beta2 = map(float, group["betas"])
         count = point.count_step()
-        gradient = stepper.project_(descent_gradient(point, group, decay=0 if decoupled else decay).clone())
+        gradient = tangent_gradient(point, group, decay=0 if decoupled else decay)
 
         # Where transport is projection, the closing one carries all past gradients here at once.
         mean = point.vector("exp_avg").lerp_(gradient, 1 - beta1)

@@ -85,13 +85,16 @@ class Riemannian(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups = self.param_groups
-        constrained = [[one for one in group["params"] if _has_manifold(one)] for group in groups]
+        any_plain, moving = False, []
+        for group in self.param_groups:
+            constrained = list(filter(_has_manifold, group["params"]))
+            any_plain = any_plain or len(constrained) < len(group["params"])
+            moving.append([parameter for parameter in constrained if parameter.grad is not None])
         with torch.set_grad_enabled(False):
-            if any(len(some) < len(group["params"]) for some, group in zip(constrained, groups, strict=True)):
+            if any_plain:
                 self._torch_step()
-            for index, some in enumerate(constrained):
-                self._step_on_manifolds([one for one in some if one.grad is not None], index)
+            for index, parameters in enumerate(moving):
+                self._step_on_manifolds(parameters, index)
         return loss
 
     def _init_group(self, group: Group, *lists: Any) -> Any:
@@ -139,6 +142,12 @@ class Riemannian(torch.optim.Optimizer):
 
 
 _watched_step = torch.optim.Optimizer.profile_hook_step(Riemannian._step)
+
+
+def tangent_gradient(point: Point, group: Group, *, decay: float) -> Tensor:
+    """`descent_gradient`, projected, in memory of its own."""
+    gradient = descent_gradient(point, group, decay=decay)
+    return point.stepper.project_(gradient.clone() if gradient is point.grad else gradient)
 
 
 def descent_gradient(point: Point, group: Group, *, decay: float, projected: bool = False) -> Tensor:

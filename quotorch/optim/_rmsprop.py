@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from quotorch.optim._base import Group, Riemannian, descent_gradient
+from quotorch.optim._base import Group, Riemannian, tangent_gradient
 from quotorch.optim._point import Point
 
 
@@ -43,7 +43,7 @@ class RiemannianRMSprop(Riemannian, torch.optim.RMSprop):  # type: ignore[misc]
     def _update(self, point: Point, group: Group) -> None:
         stepper, forgetting = point.stepper, 1 - group["alpha"]
         point.count_step()
-        gradient = stepper.project_(descent_gradient(point, group, decay=group["weight_decay"]).clone())
+        gradient = tangent_gradient(point, group, decay=group["weight_decay"])
         square = stepper.mean_square(gradient)
         variance = point.moment("square_avg", square).lerp_(square, forgetting)
         carried = []
