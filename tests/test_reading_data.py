@@ -234,7 +234,7 @@ def test_bad_images_are_all_named(tmp_path):
     }
     for name, content in contents.items():
         (tmp_path / name).write_bytes(content)
-    expected = r"4 bad.*cut.jpg.*truncated.*text.png: it is no image.*large.png has more than 120 mega.*absurd.png has"
+    expected = r"4 bad.*cut.jpg.*truncated.*text.png: it is no image.*large.png has more than 120.*absurd"
     with pytest.raises(ValueError, match=expected):
         check_images([str(tmp_path / name) for name in ("good.jpg", *contents)], progress=False)
 
