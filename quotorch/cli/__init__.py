@@ -12,6 +12,7 @@ from quotorch._errors import UserError
 from quotorch._table import printable
 from quotorch.cli.demo import demo
 from quotorch.cli.options import is_first_rank
+from quotorch.cli.serve import serve
 from quotorch.cli.train import train
 from quotorch.cli.use import embed, evaluate, export, search
 from quotorch.cli.verify import verify
@@ -45,7 +46,7 @@ def _one_line(message: object) -> str:
 
 @click.group(
     cls=_Commands,
-    commands=[demo, verify, train, evaluate, embed, search, export],
+    commands=[demo, verify, train, evaluate, embed, search, export, serve],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="quotorch")

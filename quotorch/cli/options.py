@@ -1,8 +1,9 @@
 """Options and output that the commands share."""
 
+import contextlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +33,14 @@ def machine_options(command: Command) -> Command:
     ):
         command = option(command)
     return command
+
+
+@contextlib.contextmanager
+def needing_service() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UserError(f'this needs {error.name}: `pip install "quotorch[service]"`') from error
 
 
 def is_first_rank() -> bool:

@@ -1,5 +1,6 @@
 """`quotorch evaluate`, `embed`, `search` and `export`"""
 
+import dataclasses
 import textwrap
 import warnings
 from pathlib import Path
@@ -56,7 +57,8 @@ def evaluate(run: Path, data: Path, split: str, ks: tuple[int, ...], as_json: bo
     model, machine = _opened(run, options)
     samples = read_samples(data, split=split)
     embeddings = embed_samples(model, samples, machine)
-    if samples.paired().fingerprint() == Run(run).describe()["data_fingerprint"]:
+    readings = (samples, dataclasses.replace(samples, groups=None))
+    if Run(run).describe()["data_fingerprint"] in {one.paired().fingerprint() for one in readings}:
         warnings.warn("this is the data that the run was trained on, so the scores flatter it", stacklevel=1)
     sizes = samples.codes().bincount()
     if episode:

@@ -22,6 +22,10 @@ def completed(given: Settings, *, images: bool) -> Settings:
     s = _filled(
         given, head="stiefel", method="batch", optimizer="adam", weight_decay=0.0, validation=0.2, seed=0
     )
+    if s.grouped:
+        s = _filled(s, consistency=0.01)
+        if s.consistency == 0:
+            raise UserError("--grouped has no effect at --consistency 0: give a weight above 0")
     if images:
         s = dataclasses.replace(s, backbone=s.backbone or DINO)
         s = _filled(s, pretrained=s.backbone != SCRATCH)
@@ -75,6 +79,8 @@ def fitted(s: Settings, sizes: Tensor, features: int) -> Settings:
         s = _filled(s, queries=max(1, min(5, typical - s.shots)))
     elif s.method == "two-stream":
         s = _filled(s, samples_per_class=max(2, min(5, typical, int(sizes.sum()) // 4)))
+    elif s.grouped:
+        s = _filled(s, samples_per_class=max(2, min(10, typical // s.groups)))
     else:
         usual = max(2, min(4, typical // s.groups)) if s.consistency else 4 if s.finetune else 8
         s = _filled(s, samples_per_class=usual)
@@ -90,6 +96,8 @@ def fitted(s: Settings, sizes: Tensor, features: int) -> Settings:
 def least_class_size(s: Settings) -> int:
     if s.method == "episodic":
         return s.shots + s.queries
+    if s.grouped:
+        return 1
     return s.samples_per_class * (s.groups or 1) if s.consistency or s.method == "two-stream" else 1
 
 

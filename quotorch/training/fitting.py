@@ -1,8 +1,8 @@
 """One model trained on some rows of the data, with its best epoch kept and a checkpoint after each."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ from quotorch.training.run import Run
 from quotorch.training.scoring import Scores, few_shot_scores, retrieval_scores, validation_episodes
 from quotorch.training.settings import Settings
 
+Watch = Callable[[dict[str, Any]], None]  # is told the stage, epoch, epochs, loss and score after each epoch
+
 
 @dataclass
 class Task:
@@ -36,6 +38,7 @@ class Task:
     model: Embedder
     machine: Machine
     custom_loss: Loss | None = None
+    watch: Watch | None = None
 
     @property
     def criterion_name(self) -> str:
@@ -93,10 +96,11 @@ class Fit:
     class_weights: Tensor | None = None  # WLMNC's ω after the last epoch
 
 
-class _Batches:
+class TaskBatches:
     def __init__(self, task: Task, rows: Tensor, criterion: Criterion, epochs: int, done: int) -> None:
         self.task, self.rows, self.criterion, self.epochs, self.epoch = task, rows, criterion, epochs, done
-        self.sampler = build_sampler(task.settings, [task.samples.labels[row] for row in rows.tolist()])
+        part = replace(task.samples, features=None).take(rows)
+        self.sampler = build_sampler(task.settings, part.labels, part.groups)
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -146,7 +150,7 @@ def fit(
     if run is None or not state.restore(machine.on_first(lambda: checkpoint.read(run.checkpoint))):
         judge({"epoch": 0})
     done = len(result.history) - 1
-    batches = _Batches(task, usable_rows(s, task.codes, rows), result.criterion, s.epochs, done)
+    batches = TaskBatches(task, usable_rows(s, task.codes, rows), result.criterion, s.epochs, done)
     first_step, steps = done * len(batches), epochs * len(batches)
     # A head alone keeps its rate, so that its best epoch is also how long to train it on more data.
     scheduler = torch.optim.lr_scheduler.LambdaLR(
@@ -158,15 +162,21 @@ def fit(
         trained = DistributedDataParallel(
             objective, broadcast_buffers=False, find_unused_parameters=bool(s.finetune)
         )
-    label = ("training" if judged is not None else "refitting") if machine.progress else None
+    stage = "training" if judged is not None else "refitting"
+    label = stage if machine.progress else None
     for epoch in train_epochs(
         trained, batches, optimizer, epochs=epochs, done=done, scheduler=scheduler, scaler=scaler, label=label
     ):
         judge({"epoch": epoch.number, "loss": epoch.loss})
-        if judged is not None:
-            epoch.show(score=f"{result.history[-1][task.criterion_name]:.1%}")
+        score = result.history[-1].get(task.criterion_name)
+        if score is not None:
+            epoch.show(score=f"{score:.1%}")
         if run is not None:
             machine.on_first(lambda: state.save(run.checkpoint))
+        if task.watch is not None:
+            task.watch(
+                {"stage": stage, "epoch": epoch.number, "epochs": epochs, "loss": epoch.loss, "score": score}
+            )
     result.class_weights = result.criterion.class_weights()
     state.return_to_best()
     result.best_epoch = _best_epoch(result.history, task)

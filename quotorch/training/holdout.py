@@ -36,20 +36,22 @@ def without_lone_samples(samples: Samples) -> Samples:
     return samples.paired()
 
 
-def hold_out(codes: Tensor, share: float, seed: int) -> Holdout:
+def hold_out(codes: Tensor, share: float, seed: int, groups: list[str] | None = None) -> Holdout:
     """Whole classes, to see how unseen ones will fare. With few classes, some samples of each."""
     rows, sizes = torch.arange(len(codes)), codes.bincount()
     if share == 0:
         return Holdout("nothing", rows, rows)
     random = torch.Generator().manual_seed(seed)
-    divisible = sizes >= 4  # a pair for each side
+    spare = torch.ones(len(codes), dtype=torch.bool)
+    if groups is not None:  # every group keeps a sample of every class
+        last = {cell: row for row, cell in enumerate(zip(groups, codes.tolist(), strict=True))}
+        spare[list(last.values())] = False
+    divisible = (sizes >= 4) & (codes[spare].bincount(minlength=len(sizes)) >= 2)  # a pair for each side
     if len(sizes) < _MANY_CLASSES and divisible.sum() >= 2:
         held = torch.zeros(len(codes), dtype=torch.bool)
         for code in divisible.nonzero()[:, 0]:
-            members = rows[codes == code]
-            held[
-                members[torch.randperm(len(members), generator=random)[: max(2, round(share * len(members)))]]
-            ] = True
+            members, count = rows[spare & (codes == code)], max(2, round(share * int(sizes[code])))
+            held[members[torch.randperm(len(members), generator=random)[:count]]] = True
         return Holdout("samples", rows[~held], rows[held])
     if len(sizes) < 4:
         raise UserError(

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ from torch import nn
 
 from quotorch._errors import UserError
 from quotorch.training import checkpoint, defaults, storage
-from quotorch.training.data import read_samples
-from quotorch.training.fitting import Task, fit
-from quotorch.training.holdout import Holdout, without_lone_samples
+from quotorch.training.data import Samples, read_samples
+from quotorch.training.fitting import Task, Watch, fit
+from quotorch.training.holdout import Holdout
 from quotorch.training.loop import Loss
-from quotorch.training.machine import choose_machine, joining_ranks
-from quotorch.training.preparation import plan, prepare
+from quotorch.training.machine import Machine, choose_machine, joining_ranks
+from quotorch.training.preparation import plan, prepare, trainable
 from quotorch.training.report import render_report
 from quotorch.training.run import Run
 from quotorch.training.settings import Settings, flag
@@ -46,16 +47,37 @@ def train(
         raise UserError(f"loss is the class {loss.__name__}: give an instance, such as {loss.__name__}()")
     custom = loss if callable(loss) else None
     given = Settings.of({**settings, "loss": loss if custom is None else "custom"})
-    run = Run(out)
+    machine = choose_machine(device, precision, workers, progress=progress)
+    return train_run(
+        Run(out),
+        lambda: read_samples(Path(data), split="train"),
+        given,
+        machine,
+        resume=resume,
+        custom=custom,
+    )
+
+
+def train_run(
+    run: Run,
+    read: Callable[[], Samples],
+    given: Settings,
+    alone: Machine,
+    *,
+    resume: bool,
+    custom: Loss | None = None,
+    watch: Watch | None = None,
+) -> dict[str, Any]:
     with (
-        joining_ranks(choose_machine(device, precision, workers, progress=progress)) as machine,
+        joining_ranks(alone) as machine,
         torch.random.fork_rng(devices=[machine.device] if machine.device.type == "cuda" else []),
         torch.enable_grad(),
         contextlib.ExitStack() as stack,
     ):
-        stored = machine.on_first(lambda: _stored_run(run, resume))
-        samples = machine.on_each(lambda: read_samples(Path(data), split="train"))[0]
-        samples = without_lone_samples(samples)
+        stored = machine.on_first(lambda: stored_run(run, resume))
+        samples = trainable(
+            machine.on_each(read)[0], given if stored is None else Settings.of(stored["settings"])
+        )
         fingerprint = samples.fingerprint()
         if stored is None:
             if resume:
@@ -71,17 +93,17 @@ def train(
 
         def claim() -> None:
             stack.enter_context(run.locked())
-            _stored_run(run, resume)  # asked again, now that no one else can begin
+            stored_run(run, resume)  # asked again, now that no one else can begin
             run.begin(chosen, model, fingerprint)  # before the slow part, so that --resume finds the settings
 
         machine.on_first(claim)
         task = prepare(chosen, model, holdout, samples, machine)
-        task.custom_loss = custom
+        task.custom_loss, task.watch = custom, watch
         machine.on_first(lambda: run.begin(task.settings, model, fingerprint))
         return _complete(task, holdout, run)
 
 
-def _stored_run(run: Run, resume: bool) -> dict[str, Any] | None:
+def stored_run(run: Run, resume: bool) -> dict[str, Any] | None:
     state = run.state()
     if resume and state != "new":
         return run.describe()

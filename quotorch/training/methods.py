@@ -11,6 +11,7 @@ from quotorch import losses, samplers
 from quotorch._errors import UserError
 from quotorch.samplers._base import SeededSampler
 from quotorch.training.defaults import batch_size, least_class_size
+from quotorch.training.groups import ReadyGroupsSampler
 from quotorch.training.loop import Loss
 from quotorch.training.model import Embedder
 from quotorch.training.settings import Settings
@@ -26,7 +27,7 @@ def usable_rows(s: Settings, codes: Tensor, rows: Tensor) -> Tensor:
     return rows[sizes[codes[rows]] >= least] if sizes[sizes > 0].median() >= least else rows
 
 
-def build_sampler(s: Settings, labels: Sequence[str]) -> SeededSampler:
+def build_sampler(s: Settings, labels: Sequence[str], groups: Sequence[str] | None) -> SeededSampler:
     shape: dict[str, Any] = {
         "classes_per_batch": s.classes_per_batch,
         "samples_per_class": s.samples_per_class,
@@ -39,6 +40,8 @@ def build_sampler(s: Settings, labels: Sequence[str]) -> SeededSampler:
             )
         if s.method == "two-stream":
             return samplers.TwoStreamSampler(labels, **shape, seed=s.seed)
+        if groups is not None:
+            return ReadyGroupsSampler(labels, groups, groups=s.groups, **shape, seed=s.seed)
         if s.consistency:
             return samplers.MatchedGroupsSampler(labels, groups=s.groups, **shape, seed=s.seed)
         return samplers.ClassBalancedSampler(labels, **shape, allow_small=True, seed=s.seed)

@@ -13,7 +13,8 @@ from quotorch.training.data import Samples
 from quotorch.training.data.samples import some_of
 from quotorch.training.features import features_of
 from quotorch.training.fitting import Task
-from quotorch.training.holdout import Holdout, hold_out
+from quotorch.training.groups import in_groups
+from quotorch.training.holdout import Holdout, hold_out, without_lone_samples
 from quotorch.training.machine import Machine
 from quotorch.training.methods import build_sampler, suitable_boundary, usable_rows
 from quotorch.training.model import Architecture, Backbone, Embedder
@@ -23,10 +24,36 @@ from quotorch.training.settings import Settings
 _WORTH_MIRRORING = 0.01  # of MAP@R
 
 
+def trainable(samples: Samples, s: Settings) -> Samples:
+    """In their groups if the settings say so, and without the classes that teach nothing."""
+    return without_lone_samples(
+        in_groups(samples) if s.grouped else dataclasses.replace(samples, groups=None)
+    )
+
+
+def divide(s: Settings, samples: Samples, width: int) -> tuple[Settings, Holdout]:
+    """The hold-out, and the settings that follow from it and the features' width."""
+    codes = samples.codes()
+    holdout = hold_out(codes, s.validation, s.seed, samples.groups)
+    return defaults.fitted(s, codes[holdout.training].unique(return_counts=True)[1], width), holdout
+
+
+def check_batches(s: Settings, samples: Samples, holdout: Holdout) -> None:
+    """Refuse batches that the data can't fill."""
+    codes, small = samples.codes(), set()
+    for rows in [holdout.training, *([torch.arange(len(codes))] if s.refit else [])]:
+        part = samples.take(usable_rows(s, codes, rows))
+        build_sampler(s, part.labels, part.groups)
+        small |= set(samples.take(rows).labels) - set(part.labels)
+    if small:
+        least, names = defaults.least_class_size(s), some_of([repr(label) for label in sorted(small)])
+        warnings.warn(
+            f"not trained on, as this method takes {least} samples of a class: {names}", stacklevel=1
+        )
+
+
 def plan(s: Settings, samples: Samples, machine: Machine) -> tuple[Settings, Embedder, Holdout]:
     """All that is quick, so that every refusal comes before the features, which take the time."""
-    codes = samples.codes()
-    holdout = hold_out(codes, s.validation, s.seed)
     torch.manual_seed(s.seed)
     backbone, features = None, samples.features
     if features is None:
@@ -34,17 +61,8 @@ def plan(s: Settings, samples: Samples, machine: Machine) -> tuple[Settings, Emb
         backbone = Backbone(network, preprocessing, pretrained=s.pretrained)
         s = dataclasses.replace(s, image_size=preprocessing.size)
     width = features.shape[1] if features is not None else backbone.width()  # type: ignore[union-attr]
-    s = defaults.fitted(s, codes[holdout.training].unique(return_counts=True)[1], width)
-    small: set[str] = set()
-    for rows in [holdout.training, *([torch.arange(len(codes))] if s.refit else [])]:
-        labels = samples.take(usable_rows(s, codes, rows)).labels
-        build_sampler(s, labels)
-        small |= set(samples.take(rows).labels) - set(labels)
-    if small:
-        least, names = defaults.least_class_size(s), some_of([repr(label) for label in sorted(small)])
-        warnings.warn(
-            f"not trained on, as this method takes {least} samples of a class: {names}", stacklevel=1
-        )
+    s, holdout = divide(s, samples, width)
+    check_batches(s, samples, holdout)
     architecture = Architecture(
         s.backbone, bool(s.pretrained), width, s.dim, s.head, s.metric, s.network == "relation"
     )

@@ -30,6 +30,10 @@ class Run:
         self.report = self.folder / "report.html"
         self.scores = self.folder / "scores.json"
 
+    def finished_files(self) -> list[Path]:
+        """In the order to write them."""
+        return [self.description, self.weights, self.report, self.scores]
+
     def state(self) -> str:
         """``"new"``, ``"begun"`` (nothing worth keeping yet), ``"unfinished"`` or ``"finished"``."""
         if self.description.exists():

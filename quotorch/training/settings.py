@@ -99,9 +99,18 @@ class Settings:
         applies=lambda s: s.validation and not s.finetune,
     )
     seed: int = _option(int, "Default: 0.")
-    consistency: float = _option(float, "The weight λ of graph consistency.", **_with("method", "batch"))
+    consistency: float = _option(
+        float,
+        "The weight λ of graph consistency. Default: 0, or 0.01 if grouped.",
+        **_with("method", "batch"),
+    )
     consistency_form: str = _option(("matrix", "edges", "propagated"), "Default: matrix.", **_CONSISTENCY)
-    groups: int = _option(int, "Groups to keep consistent. Default: 2.", least=2, **_CONSISTENCY)
+    groups: int = _option(int, "Groups in a batch. Default: 2.", least=2, **_CONSISTENCY)
+    grouped: bool = _option(
+        bool,
+        "The data comes in ready-made groups: folders above the classes, or an .npz's `groups`.",
+        **_with("method", "batch"),
+    )
     boundary: float = _option(float, "The distance α. Default: from the embeddings.", above=True, **_STREAMS)
     terms: str = _option(("both", "graph", "shuffled"), "Of the two-stream loss.", **_STREAMS)
     positives: str = _option(

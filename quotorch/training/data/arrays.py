@@ -15,7 +15,7 @@ _LABELS = ("labels", "y", "targets", "target", "arr_1")
 
 
 def read_arrays(path: Path, labelled: bool) -> Samples:
-    features, labels, names = _load(path, _FEATURES, _LABELS, ("paths",))
+    features, labels, names, groups = _load(path, _FEATURES, _LABELS, ("paths",), ("groups",))
     if features is None or (labels is None and labelled):
         raise UserError(f"{path} lacks an array: save it as np.savez(file, features=..., labels=...)")
     if features.ndim != 2 or features.size == 0 or features.dtype.kind not in "fiub":
@@ -34,6 +34,7 @@ def read_arrays(path: Path, labelled: bool) -> Samples:
         [f"row {row}" for row in range(count)] if names is None else _texts(names, count, f"paths in {path}"),
         [""] * count if labels is None else _texts(labels, count, f"labels in {path}"),
         torch.from_numpy(features),
+        None if groups is None else _texts(groups, count, f"groups in {path}"),
     )
 
 

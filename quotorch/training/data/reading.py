@@ -20,7 +20,7 @@ def read_samples(path: Path, *, split: str = "all", labelled: bool = True) -> Sa
     if not path.exists():
         raise UserError(f"{path} does not exist")
     if path.is_dir():
-        return read_published(path, split) or _read_folder(path, split, labelled)
+        return read_published(path, split) or read_folder(path, split, labelled)
     if path.suffix.lower() == ".npz":
         return read_arrays(path, labelled)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
@@ -32,7 +32,11 @@ def read_samples(path: Path, *, split: str = "all", labelled: bool = True) -> Sa
     )
 
 
-def _read_folder(folder: Path, split: str, labelled: bool) -> Samples:
+def is_divided(folder: Path) -> bool:
+    return _parts_of(folder, "all") != [folder]
+
+
+def read_folder(folder: Path, split: str, labelled: bool) -> Samples:
     images, others = [], []
     roots = _parts_of(folder, split)
     for root in roots:

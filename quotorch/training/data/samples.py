@@ -42,6 +42,7 @@ class Samples:
     names: list[str]  # the images' paths, or what the rows of features are called
     labels: list[str]  # empty strings where there are none
     features: Tensor | None = None
+    groups: list[str] | None = None  # each sample's ready-made group
 
     @classmethod
     def of_images(cls, labelled: Iterable[tuple[Path | str, str]]) -> "Samples":
@@ -54,8 +55,11 @@ class Samples:
         return len(self.names)
 
     def take(self, rows: Tensor) -> "Samples":
-        names, labels = ([column[row] for row in rows.tolist()] for column in (self.names, self.labels))
-        return Samples(names, labels, None if self.features is None else self.features[rows])
+        def picked(column: list[str]) -> list[str]:
+            return [column[row] for row in rows.tolist()]
+
+        features = None if self.features is None else self.features[rows]
+        return Samples(picked(self.names), picked(self.labels), features, self.groups and picked(self.groups))
 
     def codes(self) -> Tensor:
         return encode_labels(self.labels)[1][0]
@@ -67,7 +71,7 @@ class Samples:
 
     def fingerprint(self) -> str:
         """Changes with the samples, and not with the folder that they are in."""
-        digest = hashlib.sha256(json.dumps(self.labels).encode())
+        digest = hashlib.sha256(json.dumps(self.labels + (self.groups or [])).encode())
         if self.features is None:
             files = [(tidy(path.name), path.stat().st_size) for path in map(Path, self.names)]
             digest.update(json.dumps(files).encode())

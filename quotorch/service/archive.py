@@ -1,0 +1,169 @@
+"""Uploaded archives, of images or of arrays. No name in one, and no size that it declares, is trusted."""
+
+import contextlib
+import errno
+import json
+import math
+import re
+import shutil
+import stat
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO
+
+import numpy as np
+
+from quotorch._errors import UserError
+from quotorch.service.limits import MEGABYTE, Limits, TooLargeError, at_most
+from quotorch.training.data import Samples
+from quotorch.training.data.arrays import read_arrays
+from quotorch.training.data.reading import read_folder
+
+# The client lists each image and its label in this file, so that any text can be a label.
+LISTING = ".quotorch-labels.json"
+ARRAYS = ".quotorch-features.npz"
+_DEEPEST = 32
+_ENTRY_BYTES = 1000  # of an archive's directory, or of the listing, for one file
+_UTF8_NAMES, _ENCRYPTED = 0x800, 0x1
+
+
+def unpack(upload: IO[bytes], folder: Path, limits: Limits) -> None:
+    """Into a new ``folder``, once the archive's directory has passed."""
+    with _naming_damage():
+        # ZipFile parses the whole directory at once, so its size is read first.
+        end = zipfile._EndRecData(upload)  # type: ignore[attr-defined]
+        if end is None:
+            raise UserError("the upload is no zip or .npz archive, or is cut short")
+        at_most(limits.files, end[zipfile._ECD_ENTRIES_TOTAL], "the archive's file count")  # type: ignore[attr-defined]
+        if end[zipfile._ECD_SIZE] > _ENTRY_BYTES * limits.files:  # type: ignore[attr-defined]
+            raise TooLargeError("the archive's list of names is too long: send fewer files, or shorter names")
+        archive = zipfile.ZipFile(upload)
+        at_most(limits.files, len(archive.filelist), "the archive's file count")
+        _check_size(sum(entry.file_size for entry in archive.filelist), limits)
+        paths = {entry: _path_of(entry) for entry in archive.filelist}
+        folder.mkdir(parents=True)
+        if paths and all(entry.filename.endswith(".npy") for entry in paths):
+            _check_arrays(archive, limits)
+            upload.seek(0)
+            with (folder / ARRAYS).open("wb") as file:
+                shutil.copyfileobj(upload, file)
+            return
+        for entry, path in paths.items():
+            if path is not None and path.parts[0] != ARRAYS:
+                _extract(archive, entry, folder, path)
+
+
+def samples_in(folder: Path) -> Samples:
+    """Tables and published layouts are not read, as they could name any file of the server."""
+    if (folder / ARRAYS).is_file():
+        return read_arrays(folder / ARRAYS, labelled=True)
+    if (folder / LISTING).is_file():
+        return _listed(folder)
+    return read_folder(folder, "train", labelled=True)
+
+
+def as_uploaded(message: object, folder: Path) -> str:
+    """The message with the client's names for the files, and none of the server's."""
+    text = str(message).replace(str(folder / ARRAYS), "the upload")
+    return re.sub(re.escape(str(folder)) + r"([/\\]?)", lambda found: "" if found[1] else "the upload", text)
+
+
+@contextlib.contextmanager
+def _naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except UnicodeDecodeError as error:
+        raise UserError(
+            "the archive's file names are not UTF-8: zip it with a tool that writes those"
+        ) from error
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        ValueError,
+        NotImplementedError,
+        OverflowError,
+        OSError,
+    ) as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # which a seek before the start gives
+            raise
+        raise UserError(f"the archive is damaged: {error}") from error
+
+
+def _check_size(size: int, limits: Limits) -> None:
+    at_most(limits.unpacked_mb, -(-size // MEGABYTE), "the unpacked size in MB")
+
+
+def _path_of(entry: zipfile.ZipInfo) -> Path | None:
+    """None for a folder."""
+    name = entry.filename
+    if not entry.flag_bits & _UTF8_NAMES and name == entry.orig_filename:
+        name = name.encode("cp437").decode()  # macOS writes UTF-8 without saying so
+    name = name.replace("\\", "/")
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    if (
+        name.startswith("/")
+        or ".." in parts
+        or re.match("[A-Za-z]:/", name)
+        or any(Path(p).anchor for p in parts)
+    ):
+        raise UserError(f"the archive's path {name!r} leads out of its folder")
+    if len(parts) > _DEEPEST:
+        raise UserError(f"the archive's path {name!r} is more than {_DEEPEST} folders deep")
+    if stat.S_ISLNK(entry.external_attr >> 16):
+        raise UserError(f"{name!r} in the archive is a link: zip the file itself")
+    if entry.flag_bits & _ENCRYPTED:
+        raise UserError(f"{name!r} in the archive is encrypted: zip it without a password")
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others inflate without bound
+        raise UserError(f"{name!r} in the archive has an unusual compression: use deflate, or none")
+    return Path(*parts) if parts and not name.endswith("/") else None
+
+
+def _extract(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, folder: Path, path: Path) -> None:
+    try:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        with archive.open(entry) as source, (folder / path).open("xb") as target:
+            shutil.copyfileobj(source, target)  # ZipFile stops at the declared size
+    except (FileExistsError, NotADirectoryError) as error:
+        raise UserError(f"the archive uses the name of {path.as_posix()!r} twice") from error
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        raise UserError(f"the archive's name {path.as_posix()!r} is too long") from error
+
+
+def _check_arrays(archive: zipfile.ZipFile, limits: Limits) -> None:
+    """NumPy allocates what a header asks for, and features become float32."""
+    total = 0
+    for entry in archive.filelist:
+        with archive.open(entry) as file:
+            first = np.lib.format.read_magic(file) == (1, 0)
+            try:
+                shape, _, dtype = (
+                    np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+                )(file)
+            except (TokenError, SyntaxError, TypeError, RecursionError) as error:
+                raise UserError(
+                    f"the archive is damaged: {entry.filename!r} has no array's header"
+                ) from error
+        at_most(limits.files, shape[0] if shape else 1, f"the row count of {entry.filename!r}")
+        total += abs(math.prod(shape)) * max(4, dtype.itemsize)
+    _check_size(total, limits)
+
+
+def _listed(folder: Path) -> Samples:
+    files = {path.relative_to(folder).as_posix(): str(path) for path in folder.rglob("*") if path.is_file()}
+    if (folder / LISTING).stat().st_size > _ENTRY_BYTES * len(files):
+        raise TooLargeError(f"the labels and names are longer than {_ENTRY_BYTES} bytes an image")
+    try:
+        labels = json.loads((folder / LISTING).read_bytes())
+        if not labels or not all(isinstance(label, str) for label in labels.values()):
+            raise ValueError("labels must be text")
+        return Samples([files[name] for name in labels], list(labels.values()))
+    except (ValueError, KeyError, AttributeError, RecursionError) as error:
+        raise UserError(f"{LISTING} must map files of the archive to their labels: {error!r}") from error

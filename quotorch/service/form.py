@@ -1,0 +1,100 @@
+"""The body of `POST /v1/jobs`. FastAPI would read it whole before it checks the token or the size."""
+
+import contextlib
+import math
+from collections.abc import AsyncIterator
+from typing import IO, Any
+
+from starlette.datastructures import UploadFile
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message
+
+from quotorch._errors import UserError
+from quotorch.service.limits import MEGABYTE, Limits, TooLargeError, at_most
+from quotorch.training.settings import OPTIONS, Option
+
+_SETTINGS_BYTES = 64_000
+_JSON_TYPES = {int: "integer", float: "number", bool: "boolean", str: "string"}
+_FIELDS = "send multipart/form-data with a file `data` and, optionally, JSON `settings`"
+
+
+@contextlib.asynccontextmanager
+async def job_form(request: Request, limits: Limits) -> AsyncIterator[tuple[IO[bytes], str | bytes]]:
+    """The upload, which is in a nameless file on disk, and the settings' text."""
+    at_most(
+        limits.upload_mb,
+        math.ceil(int(request.headers.get("content-length", 0)) / MEGABYTE),
+        "the upload in MB",
+    )
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise UserError(_FIELDS)
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        received += len(message.get("body", b""))
+        if received > limits.upload_mb * MEGABYTE:
+            raise TooLargeError(f"the upload is past this server's limit of {limits.upload_mb:,} MB")
+        return message
+
+    try:
+        form = await Request(request.scope, receive).form(
+            max_files=4, max_fields=50, max_part_size=_SETTINGS_BYTES
+        )
+    except UserError:
+        raise
+    except (ClientDisconnect, ValueError, LookupError) as error:
+        raise UserError(f"the form is broken: {_FIELDS}") from error
+    try:
+        for name in form:
+            if name not in ("data", "settings") or len(form.getlist(name)) > 1:
+                raise UserError(f"the form has an unknown or repeated field {name!r}: {_FIELDS}")
+        data, settings = form.get("data"), form.get("settings", "{}")
+        if not isinstance(data, UploadFile):
+            raise UserError(f"the form has no file: {_FIELDS}")
+        if isinstance(settings, UploadFile):
+            at_most(_SETTINGS_BYTES, settings.size or 0, "the settings' size in bytes")
+        yield data.file, await settings.read() if isinstance(settings, UploadFile) else settings
+    finally:
+        await form.close()
+
+
+def body_schema(limits: Limits) -> dict[str, Any]:
+    settings = {name: _schema(option) for name, option in OPTIONS.items()}
+    settings["backbone"] |= {"enum": list(limits.backbones), "description": "One of this server's."}
+    fields = {
+        "data": {
+            "type": "string",
+            "format": "binary",
+            "description": "A zip of class folders, or an .npz of `features` and `labels`. With the setting "
+            "`grouped`: a zip of GROUP/CLASS folders, or an .npz that has `groups` too.",
+        },
+        "settings": {
+            "type": "object",
+            "description": "The options of `quotorch train`, as JSON.",
+            "properties": settings,
+            "additionalProperties": False,
+            "default": {},
+        },
+    }
+    form = {
+        "schema": {
+            "type": "object",
+            "properties": fields,
+            "required": ["data"],
+            "additionalProperties": False,
+        },
+        "encoding": {"settings": {"contentType": "application/json"}},
+    }
+    return {"requestBody": {"required": True, "content": {"multipart/form-data": form}}}
+
+
+def _schema(option: Option) -> dict[str, Any]:
+    if isinstance(option.kind, tuple):
+        choices = [one for one in option.kind if one != "custom"]
+        return {"type": "string", "enum": choices, "description": option.help}
+    bound = {"exclusiveMinimum" if option.above else "minimum": option.least}
+    return {"type": _JSON_TYPES[option.kind], "description": option.help} | (
+        bound if option.kind in (int, float) else {}
+    )

@@ -1,0 +1,99 @@
+"""Takes the jobs in turn, each in a process of its own."""
+
+import contextlib
+import json
+import logging
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from quotorch.service.store import Store
+
+_POLL_SECONDS = 0.2
+_DOOMED_SECONDS = 3
+
+
+class Runner:
+    def __init__(self, store: Store, machine: dict[str, Any]) -> None:
+        self._store, self._machine = store, machine
+        self._stopping = threading.Event()
+        self._lock = threading.Lock()
+        self._workers: dict[str, subprocess.Popen[bytes]] = {}
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """A job that is running at the end stays so in the store, and resumes at the next start."""
+        thread = threading.Thread(target=self._work, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._stopping.set()
+                for worker in self._workers.values():
+                    worker.kill()
+            thread.join()
+
+    def abandon(self, job: str) -> None:
+        """Stop the worker of a job that was cancelled or deleted, and then remove its files."""
+        with self._lock:
+            if job in self._workers:
+                self._workers[job].kill()
+                self._workers[job].wait()
+        self._store.tidy(job)
+
+    def _work(self) -> None:
+        while not self._stopping.wait(_POLL_SECONDS):
+            try:
+                self._run_next()
+            except Exception:  # such as a full disk, which may pass
+                logging.getLogger(__name__).exception("cannot run the next job")
+                self._stopping.wait(10)
+
+    def _run_next(self) -> None:
+        with self._lock:
+            job = None if self._stopping.is_set() else self._store.start_next()
+            if job is None:
+                return
+            try:
+                worker = self._workers[job] = self._spawn(job)
+            except OSError as error:
+                self._store.update(job, "failed", error=f"the worker could not start: {error.strerror}")
+                return
+        with worker:
+            code = worker.wait()
+        with self._lock:
+            del self._workers[job]
+        left = self._store.job(job)
+        # What killed the worker may be about to reach the server too. That is no fault of the job.
+        if left is not None and not left.ended and not self._stopping.wait(_DOOMED_SECONDS):
+            reason = (
+                f"was killed by signal {-code}, perhaps for lack of memory"
+                if code < 0
+                else f"exited with {code}"
+            )
+            self._store.update(job, "failed", error=f"the worker {reason}")
+        self._store.tidy(job)
+
+    def _spawn(self, job: str) -> subprocess.Popen[bytes]:
+        files = self._store.files(job)
+        environment = {name: value for name, value in os.environ.items() if name != "QUOTORCH_TOKEN"}
+        with files.log.open("ab") as log:
+            return subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "quotorch.service.worker",
+                    self._store.folder,
+                    job,
+                    json.dumps(self._machine),
+                ],
+                stdin=subprocess.PIPE,  # it closes when the server dies, and so ends the worker
+                stdout=log,
+                stderr=log,
+                env=environment | {"QUOTORCH_CACHE": str(files.work / "cache")},
+                start_new_session=True,  # Ctrl-C is for the server
+            )

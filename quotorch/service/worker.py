@@ -1,0 +1,68 @@
+"""The process that trains one job: `python -m quotorch.service.worker STORE JOB MACHINE`."""
+
+import json
+import os
+import sys
+import threading
+import traceback
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from quotorch._errors import UserError
+from quotorch._table import printable
+from quotorch.service import archive
+from quotorch.service.store import Job, Store
+from quotorch.training import storage
+from quotorch.training.job import train_run
+from quotorch.training.loop import TrainingWarning
+from quotorch.training.machine import choose_machine
+from quotorch.training.run import Run
+from quotorch.training.settings import Settings
+
+
+def work_on(job: Job, store: Store, machine: dict[str, Any]) -> None:
+    files, notes = store.files(job.id), list(job.warnings)
+
+    def note(message: Warning | str, *_: Any, **__: Any) -> None:
+        print(message, file=sys.stderr)
+        if isinstance(message, TrainingWarning) and str(message) not in notes:  # the data's came with the job
+            notes.append(str(message))
+            store.update(job.id, "running", warnings=notes)
+
+    def watch(progress: dict[str, Any]) -> None:
+        store.update(job.id, "running", progress=progress)
+
+    warnings.showwarning = note
+    run = Run(files.work / job.id)
+    try:
+        summary = train_run(
+            run,
+            lambda: archive.samples_in(files.data),
+            Settings.of(job.settings),
+            choose_machine(**machine, progress=False),
+            resume=run.state() != "new",
+            watch=watch,
+        )
+        with storage.replacing(files.model) as scratch, zipfile.ZipFile(scratch, "w") as model:
+            for path in run.finished_files():
+                model.write(path, path.name)
+    except Exception as error:
+        traceback.print_exc()
+        reason = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        store.update(job.id, "failed", error=printable(archive.as_uploaded(reason, files.data)))
+    else:
+        store.update(job.id, "finished", scores=summary["scores"], helped=summary["helped"])
+
+
+def _end_with_the_server() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_the_server, daemon=True).start()
+    jobs = Store(Path(sys.argv[1]))
+    if (mine := jobs.job(sys.argv[2])) is not None:
+        work_on(mine, jobs, json.loads(sys.argv[3]))

@@ -1,0 +1,101 @@
+"""A real `quotorch serve` on loopback, and uploads for it."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+import time
+import zipfile
+
+import httpx
+import numpy as np
+import psutil
+
+TOKEN = "a-test-token"
+
+
+class Server:
+    def __init__(self, store, *options, token=TOKEN):
+        self.store, self.options, self.given_token, self.port = store, options, token, 0
+
+    def start(self):
+        command = [sys.executable, "-m", "quotorch", "serve", "--store", self.store, "--port", self.port]
+        self.process = subprocess.Popen(
+            [*map(str, [*command, *self.options])],
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"QUOTORCH_TOKEN": self.given_token},
+        )
+        self.shown_token, self.url = (self.process.stdout.readline().split()[-1] for _ in range(2))
+        self.port = int(self.url.rpartition(":")[2])
+        headers = {"Authorization": f"Bearer {self.given_token or self.shown_token}"}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.communicate()
+        self.http.close()
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+    def post(self, data, **settings):
+        content = data if isinstance(data, bytes) else data.read_bytes()
+        return self.http.post("/v1/jobs", files={"data": content}, data={"settings": json.dumps(settings)})
+
+    def submit(self, data, **settings):
+        response = self.post(data, **settings)
+        assert response.status_code == 201, response.text
+        return response.json()["id"]
+
+    def job(self, job):
+        return self.http.get(f"/v1/jobs/{job}").json()
+
+    def after_epoch(self, job, epoch):
+        return until(lambda: self.job(job), lambda state: (state["progress"] or {}).get("epoch", 0) >= epoch)
+
+    def ended(self, job):
+        return until(lambda: self.job(job), lambda state: state["state"] not in ("queued", "running"))
+
+    def files(self):
+        uploads = [path for path in self.store.glob("uploads/**/*") if path.is_file()]
+        return sorted([*self.store.glob("jobs/**/*"), *uploads])
+
+
+@contextlib.contextmanager
+def serving(*arguments, **options):
+    server = Server(*arguments, **options).start()
+    try:
+        yield server
+    finally:
+        server.kill()
+
+
+def until(get, good=bool):
+    deadline = time.monotonic() + 180
+    while not good(value := get()):
+        assert time.monotonic() < deadline, value
+        time.sleep(0.03)
+    return value
+
+
+def zipped(entries, compression=zipfile.ZIP_DEFLATED):
+    """``entries`` are pairs of a name and bytes."""
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", compression) as archive:
+        for name, content in entries:
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+def entries_of(folder):
+    return [(path.relative_to(folder).as_posix(), path.read_bytes()) for path in sorted(folder.rglob("*.*"))]
+
+
+def npz(**arrays):
+    file = io.BytesIO()
+    np.savez_compressed(file, **arrays)
+    return file.getvalue()
