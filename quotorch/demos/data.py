@@ -1,7 +1,8 @@
-"""The demos' data sets, as flat pixels in [0, 1]."""
+"""The demos' data sets, with pixels in [0, 1]."""
 
 import contextlib
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ class Split:
     train_labels: Tensor
     test: Tensor
     test_labels: Tensor
+    classes: Sequence[str] = "0123456789"  # the labels' names
 
     @classmethod
     def holding_out(cls, inputs: Tensor, labels: Tensor, fraction: float) -> "Split":

@@ -1,29 +1,15 @@
 """One linear embedding of pixels, trained from the same PCA start as a plain layer and on both manifolds."""
 
-from dataclasses import dataclass
-
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
+from quotorch.demos.comparison import Recipe, Result, head_at, score
 from quotorch.demos.data import Split
-from quotorch.evaluation import knn_error
 from quotorch.losses import NCALoss
-from quotorch.nn import QuotientLinear, StiefelLinear
+from quotorch.nn import QuotientLinear
 from quotorch.optim import RiemannianSGD
 from quotorch.samplers import ClassBalancedSampler
 from quotorch.training.loop import Objective, train_epochs
-
-HEADS = ("plain", "quotient", "stiefel")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    width: int
-    samples_per_class: int
-    epochs: int
-    rates: dict[str, float]
-
 
 # Each head's rate is its best on a held-out part of the training set: `python -m benchmarks.demo_rates`.
 RECIPES = {
@@ -32,19 +18,12 @@ RECIPES = {
 }
 
 
-@dataclass(frozen=True)
-class Result:
-    knn_error: float
-    seconds: float
-    test_embeddings: Tensor
-
-
 def compare(data: Split, recipe: Recipe, *, seed: int = 0, progress: bool = True) -> dict[str, Result]:
-    """Untrained PCA, and each head of the recipe. Test digits are classified by the training digits."""
+    """Untrained PCA, and each head of the recipe."""
     start = QuotientLinear(data.train.shape[1], recipe.width).init_pca_(data.train)
-    results = {"pca": _score(start, data, 0.0)}
+    results = {"pca": score(start, data)}
     for name, rate in recipe.rates.items():
-        head = _head(name, start.weight)
+        head = head_at(start.weight, name)
         sampler = ClassBalancedSampler(
             data.train_labels, classes_per_batch=10, samples_per_class=recipe.samples_per_class, seed=seed
         )
@@ -58,24 +37,5 @@ def compare(data: Split, recipe: Recipe, *, seed: int = 0, progress: bool = True
             scheduler=torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, recipe.epochs * len(batches)),
             label=f"{name:8}" if progress else None,
         )
-        seconds = sum(epoch.seconds for epoch in epochs)
-        results[name] = _score(head, data, seconds)
+        results[name] = score(head, data, sum(epoch.seconds for epoch in epochs))
     return results
-
-
-def _head(name: str, weight: Tensor) -> torch.nn.Linear:
-    width, features = weight.shape
-    if name == "plain":
-        head = torch.nn.Linear(features, width, bias=False)
-    else:
-        head = (QuotientLinear if name == "quotient" else StiefelLinear)(features, width)
-    with torch.no_grad():
-        head.weight.copy_(weight)
-    return head
-
-
-@torch.no_grad()
-def _score(head: torch.nn.Module, data: Split, seconds: float) -> Result:
-    test = head(data.test)
-    error = knn_error(test, data.test_labels, gallery=head(data.train), gallery_labels=data.train_labels)
-    return Result(error, seconds, test)

@@ -1,0 +1,1 @@
+"""A fair test of each published claim."""

@@ -1,0 +1,29 @@
+"""All the studies, and the pieces of work that can run side by side."""
+
+from benchmarks.reproduce import cub, rates
+from benchmarks.reproduce.mnist import MNIST
+from benchmarks.reproduce.omniglot import OMNIGLOT
+from benchmarks.reproduce.protocol import outcome
+from benchmarks.reproduce.record import Record
+from benchmarks.reproduce.stl10 import STL10
+
+STUDIES = {
+    study.name: study
+    for study in (STL10, OMNIGLOT, MNIST, cub.HEADS, cub.STREAMS, cub.CONSISTENCY, cub.PEERS, cub.EPISODES)
+}
+NAMES = (*STUDIES, "rates")
+
+
+def pieces(name):
+    if name == "rates":
+        return [(optimizer, head) for optimizer in rates.OPTIMIZERS for head in rates.HEADS]
+    return list(STUDIES[name].contenders)
+
+
+def work_on(name, piece, path, data):
+    record = Record(path, data)
+    if name == "rates":
+        rates.errors(*piece, record)
+    else:
+        outcome(STUDIES[name], piece, record)
+    return name, piece
