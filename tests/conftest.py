@@ -1,5 +1,8 @@
 import quotorch  # noqa: F401  # isort: skip (first, as it quiets geoopt's import)
 
+import urllib.error
+import urllib.request
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -37,3 +40,12 @@ def _own_feature_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QUOTORCH_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def _offline_in_a_scratch_folder(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise urllib.error.URLError("offline")
+
+    monkeypatch.setattr(urllib.request, "urlopen", refuse)
+    monkeypatch.chdir(tmp_path)

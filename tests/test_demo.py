@@ -2,8 +2,6 @@ import json
 import struct
 import subprocess
 import sys
-import urllib.error
-import urllib.request
 
 import numpy as np
 import pytest
@@ -15,14 +13,7 @@ from quotorch.cli import main
 from quotorch.losses import TripletLoss
 from quotorch.training.loop import Objective, TrainingWarning, train_epochs
 
-
-@pytest.fixture(autouse=True)
-def _offline_in_a_scratch_folder(tmp_path, monkeypatch):
-    def refuse(*_, **__):
-        raise urllib.error.URLError("offline")
-
-    monkeypatch.setattr(urllib.request, "urlopen", refuse)
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("_offline_in_a_scratch_folder")
 
 
 def write_mnist(raw):

@@ -95,7 +95,7 @@ OMNIGLOT = Study(
     {"twenty": "20-way 1-shot", "five": "5-way 1-shot"},
     _contenders("prototypical", 20, "cross-entropy", 0.1, temperature=Knob(1.0))
     | _contenders("relation", 10, "squared error", 0.1),
-    budget=5,
+    budget=9,
     seeds=3,
     options={"episodes": 800, "lr": Knob(0.003)},
     shortened={"episodes": 250},

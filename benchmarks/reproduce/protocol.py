@@ -37,6 +37,7 @@ class Study:
 @dataclass(frozen=True)
 class Outcome:
     chosen: dict
+    validation: float | None  # the chosen settings' score, signed so that higher is better
     runs: list[dict]  # the test scores, by seed
 
     def of(self, measure):
@@ -65,14 +66,15 @@ def outcome(study, contender, record):
     knobs = {name: value for name, value in options.items() if isinstance(value, Knob)}
     run = functools.partial(record.scores, study.trial)
     if not knobs:  # nothing is trained, so nothing varies
-        return Outcome({}, [run(**options, split="test", seed=0)])
+        return Outcome({}, None, [run(**options, split="test", seed=0)])
 
     def validation_score(settings):
         scores = run(**options | study.shortened | settings, split="validation", seed=0)
         return study.sign * scores[next(iter(study.measures))]
 
     chosen = search(knobs, study.budget, validation_score)
-    return Outcome(chosen, [run(**options | chosen, split="test", seed=1 + i) for i in range(study.seeds)])
+    runs = [run(**options | chosen, split="test", seed=1 + i) for i in range(study.seeds)]
+    return Outcome(chosen, validation_score(chosen), runs)
 
 
 def or_if_diverged(**worst):

@@ -26,8 +26,8 @@ STL10 = Study(
     stl10,
     {"accuracy": "1-NN accuracy"},
     {"plain": {"head": "plain"}, "quotient": {"head": "quotient"}, "Stiefel": {"head": "stiefel"}},
-    budget=3,
+    budget=5,
     seeds=3,
-    options={"epochs": 20, "lr": Knob(0.003)},
-    shortened={"epochs": 8},
+    options={"epochs": 30, "lr": Knob(0.003)},
+    shortened={"epochs": 10},
 )

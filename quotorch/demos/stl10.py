@@ -65,7 +65,10 @@ def _from_torchvision(folder: Path) -> Split:
         ) from error
     pixels = [_pixels(image for image, _ in part) for part in (train, test)]
     labels = [torch.as_tensor(part.labels).long() for part in (train, test)]
-    return Split(pixels[0], labels[0], pixels[1], labels[1], train.classes)
+    classes = getattr(
+        train, "classes", Split.classes
+    )  # the names are in a file that torchvision can do without
+    return Split(pixels[0], labels[0], pixels[1], labels[1], classes)
 
 
 def _pixels(images: Iterable[Image.Image]) -> Tensor:
