@@ -8,6 +8,7 @@ import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 from data_sets import TINY_NET, command, refusal, report_of, write_features, write_images
@@ -57,7 +58,11 @@ def test_round_trip_equals_a_local_run(server, tmp_path):
     assert contents(tmp_path / "remote") == contents(tmp_path / "local")
     assert report_of("evaluate", "remote", photos) == report_of("evaluate", "local", photos)
     assert "0.png" in command("search", "remote", photos, photos / "ant/0.png").stdout
-    assert "finished run" in refusal("train", *options, "--out", "remote", "--server", server.url)
+    again = ["--out", "remote", "--server", server.url]
+    assert "finished run" in refusal("train", *options, *again)
+    assert report_of("train", *options, *again, "--resume") == remote
+    assert "begun with --seed 3" in refusal("train", *options, *again, "--resume", "--seed", 4)
+    assert "other data" in refusal("train", photos, *again, "--resume")
 
     job = server.http.get("/v1/jobs").json()[0]
     assert (job["state"], job["scores"], job["samples"]) == ("finished", remote["scores"], 32)
@@ -121,6 +126,7 @@ def test_the_client_names_what_went_wrong_and_leaves_no_folder(server, features,
         return refusal("train", features, "--out", "run", "--server", url, *options)
 
     assert "only 24 features" in said("--dim", 99)
+    assert said("--epochs", 1001).startswith("Error: --epochs is 1,001")  # not the server's answer
     assert "the server's to choose" in said("--device", "cpu")
     assert "begin it with http://" in said(url="localhost")
     assert "is it a quotorch server" in said(url=server.url + "/elsewhere")
@@ -151,6 +157,9 @@ def test_kill_9_loses_no_job_and_the_running_one_resumes(features, tmp_path, mon
         before = server.job(first)["progress"]["epoch"]
         assert until(lambda: server.job(first)["progress"]["epoch"], before.__ne__) > before  # not from 1
         assert "add --resume" in refusal(*remotely)
+        assert f"--server {server.url}" in refusal("train", *options, "--out", "remote", "--resume")
+        np.savez("other.npz", features=np.eye(8), labels=np.arange(8) % 2)
+        assert "other data" in refusal("train", "other.npz", *remotely[2:], "--resume")
         assert report_of(*remotely, "--resume") == report_of("train", *options, "--out", "local")
         assert contents(tmp_path / "remote") == contents(tmp_path / "local")
         assert until(lambda: server.job(second)["state"], "queued".__ne__) == "running"

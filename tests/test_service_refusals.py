@@ -1,8 +1,10 @@
 """Each bad request gets a 4xx that names its cause, and leaves nothing in the store."""
 
+import contextlib
 import io
 import re
 import socket
+import sqlite3
 import subprocess
 import sys
 import warnings
@@ -12,11 +14,12 @@ import httpx
 import numpy as np
 import pytest
 from data_sets import picture
-from serving import TOKEN, npz, serving, zipped
+from serving import TOKEN, npz, serving, until, zipped
 
 from quotorch._errors import UserError
 from quotorch.service import archive
 from quotorch.service.limits import Limits
+from quotorch.training.data import read_samples
 
 LIMITS = ["--max-upload-mb", 1, "--max-unpacked-mb", 5, "--max-files", 100, "--max-job-size", 5000]
 LABELS = np.arange(40) % 4
@@ -79,7 +82,20 @@ BAD = {
     "unlike groups": (zipped(images("1/a", "1/b", "2/a")), {"grouped": True}, 422, "group '2' lacks 'b'"),
     "unlike rows": (npz(x=ROWS, y=LABELS, groups=LABELS // 2), {"grouped": True}, 422, "don't match"),
     "no groups": (PHOTOS, {"grouped": True}, 422, "two groups or more"),
-    "one class": (zipped(images("a")), {}, 422, "two classes"),
+    "misspelt class": (
+        zipped(images("1/a", "1/bb", "2/a", "2/b", "3/a", "3/b")),
+        {"grouped": True},
+        422,
+        "group '1' lacks 'b' and has 'bb', unlike '2'",
+    ),
+    "stray image": (zipped(images("1", "1/a", "2/a")), {"grouped": True}, 422, "remove 1/0.png"),
+    "no classes": (zipped(images("photos")), {}, 422, "images in photos have no classes"),
+    "code page": (
+        zipped(images("chXt", "b")).replace(b"chXt", b"ch\x83t"),
+        {},
+        422,
+        "name 'ch\ufffdt/0.png'",
+    ),
     "empty": (b"", {}, 422, "no zip or .npz"),
     "no entries": (zipped([]), {}, 422, "the upload holds no JPEG"),
     "cut short": (PHOTOS[:-30], {}, 422, "cut short"),
@@ -178,6 +194,28 @@ def test_names_from_a_mac_keep_their_accents(tmp_path):
     unmarked = zipped(images("chXXt", "b")).replace(b"chXXt", "chât".encode())
     archive.unpack(io.BytesIO(unmarked), tmp_path / "data", Limits())
     assert set(archive.samples_in(tmp_path / "data").labels) == {"b", "chât"}
+
+
+def test_a_wrapper_and_what_lies_loose_in_it_make_no_class(tmp_path):
+    entries = [*images("photos", "photos/a", "photos/b", "__MACOSX/photos"), ("photos/lXs.txt", b"x")]
+    archive.unpack(io.BytesIO(zipped(entries).replace(b"lXs", b"l\x82s")), tmp_path / "data", Limits())
+    with pytest.warns(UserWarning, match="in no class folder"):
+        assert set(archive.samples_in(tmp_path / "data").labels) == {"a", "b"}
+    with pytest.warns(UserWarning, match="in no class folder"):
+        assert set(read_samples(tmp_path / "data").labels) == {"photos/a", "photos/b"}
+
+
+def test_a_client_that_hangs_up_before_the_answer_leaves_no_job(server):
+    request = server.http.build_request("POST", "/v1/jobs", files={"data": FEATURES})
+    head = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
+    with contextlib.closing(sqlite3.connect(server.store / "jobs.sqlite")) as database:
+        database.execute("BEGIN IMMEDIATE")  # so that the server can't answer yet
+        with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
+            connection.sendall(f"POST /v1/jobs HTTP/1.1\r\n{head}\r\n".encode() + request.read())
+            until(server.files)
+        server.http.get("/v1/limits")  # by its answer, the server has seen the hang-up
+    until(lambda: not any(server.store.glob("jobs/*")))
+    assert server.http.get("/v1/jobs").json() == []
 
 
 def test_schemathesis_finds_no_fault(server, tmp_path):

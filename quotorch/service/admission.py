@@ -16,6 +16,7 @@ from quotorch.service.limits import Limits, at_most
 from quotorch.service.store import Job, Store
 from quotorch.training import defaults
 from quotorch.training.backbones import build_backbone
+from quotorch.training.data import Samples
 from quotorch.training.model import Backbone
 from quotorch.training.preparation import check_batches, divide, trainable
 from quotorch.training.settings import Settings
@@ -66,10 +67,20 @@ def admit(upload: IO[bytes], given: Settings, store: Store, limits: Limits) -> J
         raise
 
 
-def _checked_samples(folder: Path, given: Settings, limits: Limits) -> int:
-    samples = trainable(archive.samples_in(folder), given)
+def within_limits(read: Samples, given: Settings, limits: Limits) -> tuple[Samples, Settings]:
+    """The checks that need no backbone, so that a client can make them too."""
+    samples = trainable(read, given)
     s = defaults.completed(given, images=samples.features is None)
     check_offered(s, limits)
+    at_most(limits.job_size, len(samples) * (s.epochs or 1), "the job's size, samples × epochs,")
+    at_most(
+        limits.features, 0 if samples.features is None else samples.features.shape[1], "the features' width"
+    )
+    return samples, s
+
+
+def _checked_samples(folder: Path, given: Settings, limits: Limits) -> int:
+    samples, s = within_limits(archive.samples_in(folder), given, limits)
     width, side = (
         backbone_shape(s.backbone, s.image_size)
         if samples.features is None

@@ -73,6 +73,10 @@ def build_app(store: Store, runner: Runner, limits: Limits, token: str) -> FastA
             raise HTTPException(409, f"job {id} has no result: its state is {job.state}")
         return job
 
+    def remove(id: str) -> None:
+        store.forget(id)
+        runner.abandon(id)
+
     routes = APIRouter(prefix="/v1", dependencies=[Depends(authorized)])
     unpackers = anyio.Semaphore(8)  # so that uploads leave threads for the other routes
 
@@ -94,11 +98,14 @@ def build_app(store: Store, runner: Runner, limits: Limits, token: str) -> FastA
             async with job_form(request, limits) as (upload, text):
                 settings = admission.settings_from(text, limits)
                 async with unpackers:
-                    return await anyio.to_thread.run_sync(admission.admit, upload, settings, store, limits)
+                    job = await anyio.to_thread.run_sync(admission.admit, upload, settings, store, limits)
         except OSError as error:
             if error.errno != errno.ENOSPC:
                 raise
             raise HTTPException(507, "the server's disk is full") from error
+        if await request.is_disconnected():  # the client gave up, and will never learn the id
+            await anyio.to_thread.run_sync(remove, job.id)
+        return job
 
     @routes.get("/jobs", responses=_refusals(401))
     def list_jobs() -> list[Job]:
@@ -136,8 +143,7 @@ def build_app(store: Store, runner: Runner, limits: Limits, token: str) -> FastA
     @routes.delete("/jobs/{id}", status_code=204, responses=_refusals(401, 404))
     def delete_job(id: str) -> None:
         """Remove a job and all its files. One that runs is stopped."""
-        store.forget(known(id).id)
-        runner.abandon(id)
+        remove(known(id).id)
 
     app = FastAPI(title="quotorch", version=__version__, summary="Trains embeddings.", redoc_url=None)
     app.include_router(routes)

@@ -20,7 +20,8 @@ from quotorch._errors import UserError
 from quotorch.service.limits import MEGABYTE, Limits, TooLargeError, at_most
 from quotorch.training.data import Samples
 from quotorch.training.data.arrays import read_arrays
-from quotorch.training.data.reading import read_folder
+from quotorch.training.data.reading import read_folder, unwrapped
+from quotorch.training.data.samples import is_image_name
 
 # The client lists each image and its label in this file, so that any text can be a label.
 LISTING = ".quotorch-labels.json"
@@ -62,7 +63,7 @@ def samples_in(folder: Path) -> Samples:
         return read_arrays(folder / ARRAYS, labelled=True)
     if (folder / LISTING).is_file():
         return _listed(folder)
-    return read_folder(folder, "train", labelled=True)
+    return read_folder(unwrapped(folder), "train", labelled=True)
 
 
 def as_uploaded(message: object, folder: Path) -> str:
@@ -77,10 +78,6 @@ def _naming_damage() -> Iterator[None]:
         yield
     except UserError:
         raise
-    except UnicodeDecodeError as error:
-        raise UserError(
-            "the archive's file names are not UTF-8: zip it with a tool that writes those"
-        ) from error
     except (
         zipfile.BadZipFile,
         zlib.error,
@@ -100,10 +97,17 @@ def _check_size(size: int, limits: Limits) -> None:
 
 
 def _path_of(entry: zipfile.ZipInfo) -> Path | None:
-    """None for a folder."""
+    """None for an entry that is not needed."""
     name = entry.filename
     if not entry.flag_bits & _UTF8_NAMES and name == entry.orig_filename:
-        name = name.encode("cp437").decode()  # macOS writes UTF-8 without saying so
+        name = name.encode("cp437").decode(errors="replace")  # macOS writes UTF-8 without saying so
+        if "\N{REPLACEMENT CHARACTER}" in name and not is_image_name(name):
+            return None
+        if "\N{REPLACEMENT CHARACTER}" in name:
+            raise UserError(
+                f"the archive doesn't say which code page the name {name!r} is in: make it with "
+                "`python -m zipfile -c photos.zip photos`, or send the folder with `quotorch train --server`"
+            )
     name = name.replace("\\", "/")
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if (
@@ -121,7 +125,7 @@ def _path_of(entry: zipfile.ZipInfo) -> Path | None:
         raise UserError(f"{name!r} in the archive is encrypted: zip it without a password")
     if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others inflate without bound
         raise UserError(f"{name!r} in the archive has an unusual compression: use deflate, or none")
-    return Path(*parts) if parts and not name.endswith("/") else None
+    return Path(*parts) if parts and not name.endswith("/") and "__MACOSX" not in parts else None
 
 
 def _extract(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, folder: Path, path: Path) -> None:

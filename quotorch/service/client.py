@@ -1,6 +1,7 @@
 """`quotorch train --server`: upload, follow the job, and fetch its run."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import shutil
@@ -17,16 +18,16 @@ from tqdm import tqdm
 
 from quotorch._errors import UserError
 from quotorch.service.access import token_from_environment
-from quotorch.service.limits import MEGABYTE, at_most
+from quotorch.service.admission import within_limits
+from quotorch.service.limits import MEGABYTE, Limits, at_most
 from quotorch.service.packing import pack
-from quotorch.training import defaults, storage
-from quotorch.training.data import read_samples
+from quotorch.training import storage
+from quotorch.training.data import Samples, read_samples
 from quotorch.training.images import check_images
-from quotorch.training.job import stored_run
+from quotorch.training.job import check_same_data, stored_run, train
 from quotorch.training.run import Run
 from quotorch.training.settings import Settings, flag
 
-_TICKET = ".job.json"  # in RUN, from the job's acceptance until its files have come
 _POLL_SECONDS = 0.3
 _PATIENCE_SECONDS = 120  # with a server that has stopped answering, as it does while it restarts
 
@@ -81,20 +82,19 @@ def train_remotely(url: str, data: Path, out: Path, given: Settings, *, resume: 
         raise UserError("--server needs the server's token: set QUOTORCH_TOKEN")
     if not url.lower().startswith(("http://", "https://")):
         raise UserError(f"--server is {url}: begin it with http:// or https://")
-    ticket = run.folder / _TICKET
-    if ticket.exists() and not resume:
-        raise UserError(
-            f"{run.folder} is waiting for a job on a server: add --resume, or give --out another folder"
-        )
-    if not ticket.exists() and stored_run(run, resume) is not None:
-        if run.state() == "finished":
-            return storage.read_json(run.scores)
-        raise UserError(f"{run.folder} was begun without a server: drop --server to resume it")
+    ticket = run.ticket
+    if not (resume and ticket.exists()) and stored_run(run, resume) is not None:
+        if run.state() != "finished":
+            raise UserError(f"{run.folder} was begun without a server: drop --server to resume it")
+        return train(data, out, resume=True, **given.as_dict())  # it only checks them, and gives the scores
     with httpx.Client(headers={"Authorization": f"Bearer {token}"}, timeout=30) as http, _claimed(run):
-        server = Server(url.rstrip("/"), http)
+        server, samples = Server(url.rstrip("/"), http), read_samples(data, split="train")
+        fingerprint = samples.fingerprint()
         if not ticket.exists():
-            storage.write_json(ticket, {"server": server.url, "job": _submit(server, data, given)})
+            job = _submit(server, samples, given)
+            storage.write_json(ticket, {"server": server.url, "job": job, "data_fingerprint": fingerprint})
         issued = storage.read_json(ticket)
+        check_same_data(issued, fingerprint, run)
         try:
             _follow(server, issued["job"], given)
             _fetch(server, issued["job"], run)
@@ -125,23 +125,24 @@ def _claimed(run: Run) -> Iterator[None]:
             shutil.rmtree(run.folder)
 
 
-def _submit(server: Server, data: Path, given: Settings) -> str:
-    """All that can be refused without the upload is, first."""
-    limits, samples = server.json("GET", "limits"), read_samples(data, split="train")
-    backbone = defaults.completed(given, images=samples.features is None).backbone
-    if backbone is not None and backbone not in limits["backbones"]:
-        raise UserError(
-            f"the server has no backbone {backbone!r}: choose one of {', '.join(limits['backbones'])}"
-        )
-    at_most(limits["files"], len(samples), "the number of samples")
+def _submit(server: Server, samples: Samples, given: Settings) -> str:
+    """What can be refused without the upload is, first."""
+    stated = server.json("GET", "limits")
+    limits = Limits(**{field.name: stated[field.name] for field in dataclasses.fields(Limits)})
+    at_most(limits.files, len(samples), "the number of samples")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they come with the job
+        within_limits(samples, given, limits)
     if samples.features is None:
-        size = sum(path.stat().st_size for path in map(Path, samples.names) if path.exists())
-        at_most(limits["upload_mb"], math.ceil(size / MEGABYTE), "the upload in MB")
+        size = sum(path.stat().st_size for path in map(Path, samples.names))
+        at_most(limits.upload_mb, math.ceil(size / MEGABYTE), "the upload in MB")
         check_images(samples.names, progress=True)
     with tempfile.TemporaryFile() as file:
         pack(samples, file)
-        at_most(limits["upload_mb"], math.ceil(file.tell() / MEGABYTE), "the upload in MB")
-        with tqdm.wrapattr(file, "read", total=file.tell(), desc="uploading", delay=1) as counted:
+        at_most(limits.upload_mb, math.ceil(file.tell() / MEGABYTE), "the upload in MB")
+        with tqdm.wrapattr(
+            file, "read", total=file.tell(), desc="uploading and checking", delay=1
+        ) as counted:
             form = {"files": {"data": ("data", counted)}, "data": {"settings": json.dumps(given.as_dict())}}
             return server.json("POST", "jobs", **form, timeout=httpx.Timeout(60, read=None))["id"]
 

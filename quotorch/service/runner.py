@@ -14,6 +14,10 @@ from quotorch.service.store import Store
 
 _POLL_SECONDS = 0.2
 _DOOMED_SECONDS = 3
+# With the server's import path: `python -m` would prefer whatever lies in the current folder.
+_START = (
+    "import sys; sys.path[:] = sys.argv[4:]; from quotorch.service import worker; worker.main(*sys.argv[1:4])"
+)
 
 
 class Runner:
@@ -73,7 +77,7 @@ class Runner:
             reason = (
                 f"was killed by signal {-code}, perhaps for lack of memory"
                 if code < 0
-                else f"exited with {code}"
+                else f"exited with {code}: see jobs/{job}/log.txt in the server's store"
             )
             self._store.update(job, "failed", error=f"the worker {reason}")
         self._store.tidy(job)
@@ -83,14 +87,7 @@ class Runner:
         environment = {name: value for name, value in os.environ.items() if name != "QUOTORCH_TOKEN"}
         with files.log.open("ab") as log:
             return subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "quotorch.service.worker",
-                    self._store.folder,
-                    job,
-                    json.dumps(self._machine),
-                ],
+                [sys.executable, "-c", _START, self._store.folder, job, json.dumps(self._machine), *sys.path],
                 stdin=subprocess.PIPE,  # it closes when the server dies, and so ends the worker
                 stdout=log,
                 stderr=log,

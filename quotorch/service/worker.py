@@ -1,4 +1,4 @@
-"""The process that trains one job: `python -m quotorch.service.worker STORE JOB MACHINE`."""
+"""The process that trains one job."""
 
 import json
 import os
@@ -61,8 +61,8 @@ def _end_with_the_server() -> None:
     os._exit(1)
 
 
-if __name__ == "__main__":
+def main(store: str, job: str, machine: str) -> None:
     threading.Thread(target=_end_with_the_server, daemon=True).start()
-    jobs = Store(Path(sys.argv[1]))
-    if (mine := jobs.job(sys.argv[2])) is not None:
-        work_on(mine, jobs, json.loads(sys.argv[3]))
+    jobs = Store(Path(store))
+    if (mine := jobs.job(job)) is not None:
+        work_on(mine, jobs, json.loads(machine))

@@ -104,6 +104,11 @@ def train_run(
 
 
 def stored_run(run: Run, resume: bool) -> dict[str, Any] | None:
+    if run.ticket.exists():
+        server = storage.read_json(run.ticket)["server"]
+        raise UserError(
+            f"{run.folder} is waiting for a job: add --resume --server {server}, or give --out another folder"
+        )
     state = run.state()
     if resume and state != "new":
         return run.describe()
@@ -122,9 +127,13 @@ def _resumed_settings(stored: dict[str, Any], given: Settings, fingerprint: str,
                 f"{run.folder} was begun with {flag(name)} {getattr(settings, name)}, not {value}: "
                 "drop the option to resume, or give --out another folder"
             )
+    check_same_data(stored, fingerprint, run)
+    return settings
+
+
+def check_same_data(stored: dict[str, Any], fingerprint: str, run: Run) -> None:
     if fingerprint != stored["data_fingerprint"]:
         raise UserError(f"{run.folder} was begun on other data: restore that, or give --out another folder")
-    return settings
 
 
 def _complete(task: Task, holdout: Holdout, run: Run) -> dict[str, Any]:

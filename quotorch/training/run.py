@@ -29,6 +29,7 @@ class Run:
         self.weights = self.folder / "model.safetensors"
         self.report = self.folder / "report.html"
         self.scores = self.folder / "scores.json"
+        self.ticket = self.folder / ".job.json"  # from a server's accepting the job until its files have come
 
     def finished_files(self) -> list[Path]:
         """In the order to write them."""

@@ -155,7 +155,7 @@ def _checked(name: str, value: Any) -> Any:
         wanted = f"{kind} {'above' if option.above else 'of at least'} {option.least}"
         value = option.kind(value) if fits else value
     else:
-        fits, wanted = isinstance(value, option.kind), "a name" if option.kind is str else "True or False"
+        fits, wanted = isinstance(value, option.kind), "a name" if option.kind is str else "true or false"
     if not fits:
         raise UserError(f"{flag(name)} is {value!r}: give {wanted}")
     return value

@@ -1,6 +1,7 @@
 """From whatever a user points at to its samples."""
 
 import os
+import posixpath
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,6 +37,13 @@ def is_divided(folder: Path) -> bool:
     return _parts_of(folder, "all") != [folder]
 
 
+def unwrapped(folder: Path) -> Path:
+    """Inside the folders that hold one folder and nothing else."""
+    while len(inner := _entries(folder)) == 1 and inner[0].is_dir():
+        (folder,) = inner
+    return folder
+
+
 def read_folder(folder: Path, split: str, labelled: bool) -> Samples:
     images, others = [], []
     roots = _parts_of(folder, split)
@@ -45,7 +53,9 @@ def read_folder(folder: Path, split: str, labelled: bool) -> Samples:
                 images.append((path, "/".join(path.relative_to(root).parts[:-1])))
             else:
                 others.append(path)
-    loose = [path for path, label in images if labelled and not label]
+    labels = {label for _, label in images}
+    outermost = posixpath.commonpath(list(labels)) if len(labels) > 1 else ""  # unzipping leaves a wrapper
+    loose = [path for path, label in images if labelled and label == outermost]
     folder = roots[0] if len(roots) == 1 else folder
     if not images:
         found = f" It holds {some_of(others)}." if others else ""
@@ -68,7 +78,7 @@ def read_folder(folder: Path, split: str, labelled: bool) -> Samples:
         )
     if loose:
         warnings.warn(f"skipped, as in no class folder: {some_of(loose)}", stacklevel=1)
-    return Samples.of_images(pair for pair in images if pair[1] or not labelled)
+    return Samples.of_images(pair for pair in images if pair[1] != outermost or not labelled)
 
 
 def _parts_of(folder: Path, split: str) -> list[Path]:
