@@ -1,4 +1,4 @@
-"""`quotorch train` on real data: the figures of the pages on training and on the methods.
+"""`quotorch train` on real data: the figures of the page on training.
 
 DATA holds cub100, stl10 and omniglot, each as train and test folders of class folders.
 """
@@ -18,11 +18,6 @@ from quotorch.training.machine import choose_machine
 RESNET = {"backbone": "resnet18.a1_in1k"}
 # Every nth class, and how many images of each.
 PARTS = {"cub100": (1, None), "stl10": (1, 100), "omniglot": (12, None)}
-METHODS = [
-    {"method": "two-stream"},
-    {"loss": "triplet"},
-    {"loss": "triplet", "consistency": 0.01},
-]
 
 
 def _part(data, name, split, scratch):
@@ -40,31 +35,28 @@ def _cell(recall, map_at_r):
     return f"{100 * recall:.1f} / {100 * map_at_r:.1f}"
 
 
-def _on_test_data(data, name, settings):
+def _on_test_data(data, name):
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        qt.train(_part(data, name, "train", scratch), scratch / "run", progress=False, **RESNET, **settings)
+        qt.train(_part(data, name, "train", scratch), scratch / "run", progress=False, **RESNET)
         model, test = qt.load(scratch / "run"), read_samples(_part(data, name, "test", scratch))
     features = features_of(model.backbone, test.names, choose_machine("cpu", progress=False))
     scores = [qt.evaluation.retrieval(x, test.labels) for x in (normalize(features), model.head(features))]
     cells = " | ".join(_cell(one.recall[1], one.map_at_r) for one in scores)
     print(
-        f"| {name} | {settings} | {len(test):,} | {model.backbone.preprocessing.mirror} | {cells} |",
+        f"| {name} | {len(test):,} | {model.backbone.preprocessing.mirror} | {cells} |",
         flush=True,
     )
 
 
 @click.command()
-@click.argument("table", type=click.Choice(["defaults", "methods", "backbones"]))
+@click.argument("table", type=click.Choice(["defaults", "backbones"]))
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 def main(table, data):
     """Print R@1 / MAP@R of the untrained features and of the trained model."""
     if table == "defaults":
         for name in PARTS:
-            _on_test_data(data, name, {})
-    elif table == "methods":
-        for settings in METHODS:
-            _on_test_data(data, "cub100", settings)
+            _on_test_data(data, name)
     else:  # a default is at stake, so the test data stays out of it
         for backbone in ("dinov2-small", "resnet18.a1_in1k"):
             with tempfile.TemporaryDirectory() as run:

@@ -96,10 +96,9 @@ def _metric_loss(s: Settings) -> Loss:
 class _TwoStreams(Criterion):
     def __init__(self, s: Settings) -> None:
         super().__init__()
+        graph = {} if s.terms == "shuffled" else {"positives": s.positives}
         self.loss = losses.GatheredLoss(
-            losses.SpanningTreeLoss(
-                boundary=s.boundary, margin=s.margin, terms=s.terms, positives=s.positives
-            )
+            losses.SpanningTreeLoss(boundary=s.boundary, margin=s.margin, terms=s.terms, **graph)
         )
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
