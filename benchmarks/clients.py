@@ -42,7 +42,9 @@ def retrieval(device):
     calculator = AccuracyCalculator(include=names, k="max_bin_count", device=torch.device("cpu"))
     contenders = {
         "quotorch": lambda: qt.evaluation.retrieval(x, labels),
-        f"{PEER} with faiss": lambda: calculator.get_accuracy(x.cpu(), labels),
+        f"{PEER} with faiss" + ("" if x.is_cpu else ", on the CPU"): lambda: calculator.get_accuracy(
+            x.cpu(), labels
+        ),
     }
     ours, theirs = (call() for call in contenders.values())
     expected = [theirs[name] for name in names]

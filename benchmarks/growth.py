@@ -8,7 +8,7 @@ import torch
 
 import quotorch as qt
 from benchmarks import steps
-from benchmarks.timing import median_seconds
+from benchmarks.timing import median_seconds, seconds_of
 
 
 def _stiefel(n, p):
@@ -22,6 +22,15 @@ def _quotient(n, p):
     ).step
 
 
+def _adam(n, p):
+    point = steps.problem(n, p, "cpu")
+    return steps.optimizer_of(qt.optim.RiemannianAdam, qt.manifolds.Stiefel(), point, lr=1e-3).step
+
+
+def _many(count, p):
+    return steps.ours(*(steps.problem(64, p, "cpu") for _ in range(count))).step
+
+
 def _triplets(batch, width):
     x, loss = torch.randn(batch, width, requires_grad=True), qt.losses.TripletLoss(mining="semihard-all")
     return lambda: loss(torch.nn.functional.normalize(x), torch.arange(batch) // 8).backward()
@@ -32,11 +41,15 @@ def _retrieval(count, width):
     return lambda: qt.evaluation.retrieval(x, torch.arange(count) // 5)
 
 
+_POINTS = [(2048, 128), (20480, 128), (2048, 1280)]
 CASES = {
-    "Stiefel step": (_stiefel, [(2048, 128), (20480, 128), (2048, 1280)]),
-    "quotient step": (_quotient, [(2048, 128), (20480, 128), (2048, 1280)]),
+    "narrow Stiefel step": (_stiefel, [(784, 20), (7840, 20), (784, 200)]),
+    "Stiefel step": (_stiefel, _POINTS),
+    "Stiefel step, Adam": (_adam, _POINTS),
+    "quotient step": (_quotient, _POINTS),
+    "matrices of 64 rows": (_many, [(200, 16), (2000, 16)]),
     "triplets": (_triplets, [(819, 128), (8192, 128)]),
-    "retrieval": (_retrieval, [(6000, 512), (60000, 512)]),
+    "retrieval": (_retrieval, [(20_000, 128), (200_000, 128), (60_000, 512)]),
 }
 
 
@@ -52,11 +65,11 @@ def _measure(name, size):
     with open("/proc/self/clear_refs", "w") as reset:
         reset.write("5")  # the peak starts again from here
     before = _megabytes("VmRSS")
-    seconds = median_seconds({name: call}, rounds=1 if size[0] > 50_000 else 3)[name]
+    seconds = seconds_of(call, 1) if size[0] > 50_000 else median_seconds({name: call}, rounds=3)[name]
     return seconds, _megabytes("VmHWM") - before
 
 
-def growth(device):
+def growth(_):
     print("\n| work, on the CPU | size | ms | peak MB beyond the input |\n|---|---|--:|--:|")
     for name, (_, sizes) in CASES.items():
         for size in sizes:

@@ -120,12 +120,14 @@ def others(device):
 
 
 def quotient(device):
-    """Each geometry under rSGD-M and under Adam. The quotient's point has a condition number of 3."""
+    """Each geometry under rSGD-M and under Adam. The quotient's point has a condition number of 3, or 100."""
     start, gradient = problem(1024, 128, device)
     skewed = (start * torch.linspace(1, 3, 128, device=device)) @ problem(128, 128, device)[0]
     cases = {"Stiefel": (qt.manifolds.Stiefel(), (start, gradient))}
     for metric in ("preconditioned", "scale-invariant", "euclidean"):
         cases[f"quotient, {metric}"] = qt.manifolds.Quotient(metric=metric), (skewed, gradient)
+    ill = (start * torch.logspace(0, 2, 128, device=device)) @ problem(128, 128, device)[0]
+    cases["quotient, preconditioned, condition 100"] = qt.manifolds.Quotient(), (ill, gradient)
     lr = 1e-5  # the gradient never changes, and nothing bounds a quotient point
     contenders = {}
     for name, case in cases.items():

@@ -13,15 +13,15 @@ def median_seconds(contenders, *, rounds=7, burst=0.15):
     repeats = {}
     for name, call in contenders.items():
         call()
-        repeats[name] = max(1, round(burst / _seconds(call, 1)))
+        repeats[name] = max(1, round(burst / seconds_of(call, 1)))
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
-            times[name].append(_seconds(call, repeats[name]))
+            times[name].append(seconds_of(call, repeats[name]))
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def _seconds(call, repeats):
+def seconds_of(call, repeats):
     _wait_for_device()
     started = time.perf_counter()
     for _ in range(repeats):

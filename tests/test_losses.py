@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytorch_metric_learning import distances, losses, miners, reducers
 
-from quotorch.losses import NCALoss, TripletLoss
+from quotorch.losses import NCALoss, TripletLoss, _triplet
 
 MININGS = ["semihard", "semihard-all", "hard", "all"]
 LOSSES = [*(TripletLoss(margin=1.0, mining=mining) for mining in MININGS), NCALoss()]
@@ -55,6 +55,19 @@ def test_triplet_ties_follow_the_definition(mining, sizes):
     labels = torch.arange(3).repeat_interleave(torch.tensor(sizes))[torch.randperm(sum(sizes))]
     x = torch.randint(3, (len(labels), 2)).float()
     close(TripletLoss(margin=1.0, mining=mining)(x, labels), looped_triplets(x, labels, 1.0, mining, None))
+
+
+@pytest.mark.parametrize("mining", MININGS)
+def test_triplets_mined_a_few_anchors_at_a_time_equal_a_plain_loop(mining, monkeypatch):
+    monkeypatch.setattr(_triplet, "_MINED_ENTRIES", 4 * 14)
+    x, labels = (
+        torch.randn(14, 3, dtype=torch.float64),
+        torch.tensor([0, 1, 2, 3, 4, 4, 0, 0, 1, 0, 4, 2, 0, 9]),
+    )
+    ours = with_gradient(TripletLoss(margin=2.0, mining=mining), x, labels)
+    looped = with_gradient(lambda x, labels: looped_triplets(x, labels, 2.0, mining, None), x, labels)
+    for actual, expected in zip(ours, looped, strict=True):
+        close(actual, expected)
 
 
 @pytest.mark.parametrize(

@@ -29,14 +29,22 @@ def step(optimizers, points, seed, skip=None):
 @pytest.mark.parametrize("manifold", MANIFOLDS)
 @pytest.mark.parametrize("build", OPTIMIZERS)
 def test_stacked_steps_equal_lone_ones_through_every_disturbance(manifold, build):
-    manifolds = [manifold] * 4 + [Quotient(metric="euclidean"), Stiefel(retraction="polar"), geoopt.Sphere()]
+    manifolds = [manifold] * 5 + [Quotient(metric="euclidean"), Stiefel(retraction="polar"), geoopt.Sphere()]
     together, apart = weights(manifolds), weights(manifolds)
     one, many = build(together), [build([point]) for point in apart]
-    for seed in range(9):
+    for seed in range(12):
         if seed == 4:
             one.load_state_dict(copy.deepcopy(one.state_dict()))
         if seed == 6:
             one.state[together[2]].clear(), many[2].state.clear()
+        if seed == 8:
+            for value in filter(
+                torch.is_tensor, [*one.state[together[0]].values(), *many[0].state[apart[0]].values()]
+            ):
+                value.zero_()
+        if seed == 10:  # as in offloading the state and bringing it back
+            for value in filter(torch.is_tensor, one.state[together[1]].values()):
+                value.data = value.data.clone()
         step([one], together, seed, skip=1 if seed == 2 else None)
         step(many, apart, seed, skip=1 if seed == 2 else None)
     assert any(isinstance(member, Stack) for member in one._plans[0].members)
@@ -46,13 +54,24 @@ def test_stacked_steps_equal_lone_ones_through_every_disturbance(manifold, build
 
 
 def test_a_nan_or_a_huge_gradient_spoils_no_other_point_of_its_stack():
-    points = weights([Stiefel()] * 3, torch.bfloat16)
-    optimizer = qt.optim.RiemannianSGD(points, lr=0.1)
-    step([optimizer], points, 0)
+    points, apart = (weights([Stiefel()] * 3, torch.bfloat16) for _ in range(2))
+    optimizer, lone = qt.optim.RiemannianSGD(points, lr=0.1), qt.optim.RiemannianSGD(apart[2:], lr=0.1)
+    step([optimizer], points, 0), step([lone], apart, 0)
     points[0].grad.fill_(torch.nan), points[1].grad.mul_(1e6)
-    optimizer.step()
+    optimizer.step(), lone.step()
     assert points[0].isnan().any()
-    assert max(drift(point.view(2, 2, 4)) for point in points[1:]) < 1e-2
+    assert drift(points[1].view(2, 2, 4)) < 1e-2
+    torch.testing.assert_close(points[2], apart[2])
+
+
+def test_points_that_leave_a_stack_keep_none_of_its_memory():
+    points = weights([Stiefel()] * 12)
+    optimizer = qt.optim.RiemannianSGD(points, lr=0.1, momentum=0.9)
+    for frozen in range(11):
+        optimizer.zero_grad()
+        step([optimizer], points[frozen:], frozen)
+    storages = [state["momentum_buffer"].untyped_storage() for state in optimizer.state.values()]
+    assert sum({one.data_ptr(): one.nbytes() for one in storages}.values()) == 12 * points[0].nbytes
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -1,6 +1,7 @@
 """The paths that a GPU takes, tested anywhere: by fake tensors, one compiled graph, and their numbers."""
 
 import copy
+import functools
 
 import geoopt
 import pytest
@@ -8,6 +9,8 @@ import torch
 from conftest import needs_cuda
 from helpers import METRICS, OPTIMIZERS, QUOTIENTS, close, conditioned, drift, orthonormal
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import quotorch as qt
 from quotorch.manifolds import Quotient, Stiefel, _qr, _solvers
@@ -75,6 +78,58 @@ def test_the_quotient_projects_at_an_ill_conditioned_point_and_stays_finite_with
     for flat in (torch.ones(20, 6), torch.zeros(20, 6), torch.ones(20, 6).double()):
         stepper = manifold.stepper(flat)
         assert stepper.project_(stepper.gradient(u.to(flat, copy=True))).isfinite().all()
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_the_damping_spares_a_float32_point_short_of_rank_loss(metric, as_on_a_gpu):
+    manifold, x, u = (
+        Quotient(metric=metric),
+        conditioned(64, 16, condition=1000.0).float(),
+        torch.randn(64, 16),
+    )
+    expected = manifold.egrad2rgrad(x.double(), u.double())
+    as_on_a_gpu()
+    stepper = manifold.stepper(x)
+    assert torch.dist(stepper.project_(stepper.gradient(u.clone())), expected) < 2e-3 * expected.norm()
+
+
+class Recording(TorchDispatchMode):
+    """Like a CUDA graph, it replays the same operations on the same memory, with no Python between."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        call = functools.partial(operation, *arguments, **options or {})
+        self.calls.append((call, call()))
+        return self.calls[-1][1]
+
+    @torch.no_grad()
+    def replay(self):
+        for call, results in self.calls:
+            for old, new in zip(tree_leaves(results), tree_leaves(call()), strict=True):
+                if torch.is_tensor(old) and not old.is_set_to(new):
+                    old.copy_(new)
+
+
+@pytest.mark.parametrize("layer", [qt.nn.StiefelLinear, qt.nn.QuotientLinear])
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_second_step_can_be_recorded_and_replayed(layer, count, as_on_a_gpu):
+    as_on_a_gpu()
+    ours = [layer(16, 4).weight for _ in range(count)]
+    theirs = copy.deepcopy(ours)
+    for one, other in zip(ours, theirs, strict=True):
+        one.grad = other.grad = 0.1 * torch.randn_like(one)
+    recorded, eager = (qt.optim.RiemannianSGD(points, lr=0.05, momentum=0.9) for points in (ours, theirs))
+    recorded.step()
+    with Recording() as graph:
+        recorded.step()
+    for _ in range(5):
+        graph.replay()
+    for _ in range(7):
+        eager.step()
+    close(torch.stack(ours), torch.stack(theirs))
 
 
 @pytest.mark.parametrize(("dtype", "length"), [(torch.float32, 1e3), (torch.float64, 1e6)])
@@ -155,7 +210,7 @@ def test_a_step_compiles_to_one_graph(layer, build):
 def test_reduced_precision_products_do_not_loosen_the_constraint(device, monkeypatch):
     """Few CPUs honour the setting, so here every float32 product is also rounded as TF32 would round it."""
 
-    class Rounding(torch.utils._python_dispatch.TorchDispatchMode):
+    class Rounding(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, arguments=(), options=None):
             if "mm" in operation.__name__ and arguments[0].dtype == torch.float32:
                 arguments = (*arguments[:-2], *(factor.half().float() for factor in arguments[-2:]))
@@ -167,12 +222,15 @@ def test_reduced_precision_products_do_not_loosen_the_constraint(device, monkeyp
         with Rounding():
             point = stepped(start, Stiefel(), OPTIMIZERS[0].values[0], gradients)
             moved = Stiefel().retr(start, gradients[0] / 9)
-        return max(drift(point), drift(moved))
+        return drift(torch.stack([point, moved]))
 
     assert worst_drift() > 1e-5
     torch.set_float32_matmul_precision("medium")
     try:
         assert worst_drift() < 1e-6
+        if device == "cpu":  # where the fallback for huge steps stays
+            huge = 1e6 * gradients[:1, :, :1] * gradients[1, 0]
+            assert drift(stepped(start, Stiefel(), OPTIMIZERS[0].values[0], huge)) < 1e-6
     finally:
         torch.set_float32_matmul_precision("highest")
 
@@ -180,7 +238,7 @@ def test_reduced_precision_products_do_not_loosen_the_constraint(device, monkeyp
 @needs_cuda
 @pytest.mark.parametrize("layer", [qt.nn.StiefelLinear, qt.nn.QuotientLinear])
 def test_a_training_step_replays_from_a_cuda_graph(layer):
-    model = layer(32, 8, device="cuda")
+    model = torch.nn.Sequential(*(layer(32, 32, device="cuda") for _ in range(2)))
     eager, x, labels = copy.deepcopy(model), torch.randn(12, 32, device="cuda"), LABELS.cuda()
 
     def step(one, optimizer):
@@ -196,6 +254,8 @@ def test_a_training_step_replays_from_a_cuda_graph(layer):
     torch.cuda.current_stream().wait_stream(side)
     with torch.cuda.graph(graph):
         step(model, ours)
-    graph.replay()
-    step(eager, theirs), step(eager, theirs)
-    close(model.weight, eager.weight)
+    step(eager, theirs)
+    for _ in range(3):
+        graph.replay()
+        step(eager, theirs)
+    close(*(torch.stack([part.weight for part in one]) for one in (model, eager)))

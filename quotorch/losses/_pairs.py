@@ -73,15 +73,16 @@ def _laplacian_times(x: Tensor, weights: Tensor) -> Tensor:
     return (degree[:, None] * x).addmm_(weights, x, alpha=-1).addmm_(weights.T, x, alpha=-1)
 
 
-def positives_of(labels: Tensor, most: int | None) -> tuple[Tensor, Tensor]:
-    """Each anchor's classmates as a padded (batch, k) table of indices, and which entries are real.
+def positives_of(labels: Tensor, most: int | None, anchors: slice) -> tuple[Tensor, Tensor]:
+    """Each anchor's classmates as a padded (anchors, k) table of indices, and which entries are real.
 
     A row lists those that follow the anchor in the batch, wrapping round, and at most ``most``.
     """
     ordered, order = labels.sort(stable=True)
-    start = torch.searchsorted(ordered, labels.contiguous())
-    size = torch.searchsorted(ordered, labels.contiguous(), right=True) - start
+    own = labels[anchors].contiguous()
+    start = torch.searchsorted(ordered, own)
+    size = torch.searchsorted(ordered, own, right=True) - start
     width = max(int(size.max()) - 1 if reads_are_free(labels) else len(labels) - 1, 1)
     offsets = torch.arange(1, min(width, most or width) + 1, device=labels.device)
-    place = (order.argsort() - start)[:, None] + offsets
+    place = (order.argsort()[anchors] - start)[:, None] + offsets
     return order[start[:, None] + place % size[:, None]], offsets < size[:, None]

@@ -21,11 +21,12 @@ from quotorch.losses._pairs import (
 
 # Up to this many positives an anchor, a pass for each is faster than a binary search among them.
 _FEW_POSITIVES = 32
+_MINED_ENTRIES = 2**22  # distances at a time, as mining needs up to 15 tables of their size
 
 
 class _Counts(NamedTuple):
-    positive: Tensor  # (batch, k): the active triplets of each positive in the table
-    negative: Tensor  # (batch, batch): the active triplets of each negative
+    positive: Tensor  # (anchors, k): the active triplets of each positive in the table
+    negative: Tensor  # (anchors, batch): the active triplets of each negative
     triplets: Tensor  # how many triplets the mean is over
 
 
@@ -60,16 +61,24 @@ class TripletLoss(torch.nn.Module):
         embeddings, labels = checked_batch(embeddings, labels)
         with no_autocast(embeddings.device):
             x = centered(embeddings)
-            distances = squared_distances(x.detach())
-            alarm = distances.trace()  # zero, or NaN if a distance has overflowed
-            columns, real = positives_of(labels, self.max_positives)
-            # Padding, and what is no negative, is infinitely far.
-            positive = torch.where(real, distances.gather(1, columns), torch.inf)
-            negative = distances.masked_fill_(labels[:, None] == labels, torch.inf)
-            counts = self._mine(positive, negative)
-            weights = counts.negative.neg_().scatter_add_(1, columns, counts.positive)
-            total = weighted_distance_sum(x, weights) + alarm.add_(counts.positive.sum(), alpha=self.margin)
-            return total / counts.triplets.clamp_min(1)
+            table = squared_distances(x.detach())
+            margins = table.trace()  # zero, or NaN if a distance has overflowed
+            triplets, rows = table.new_zeros(()), max(1, _MINED_ENTRIES // len(x))
+            for start in range(0, len(x), rows):
+                counts = self._weigh_(table, labels, slice(start, start + rows))
+                margins.add_(counts.positive.sum(), alpha=self.margin)
+                triplets += counts.triplets
+            return (weighted_distance_sum(x, table) + margins) / triplets.clamp_min(1)
+
+    def _weigh_(self, table: Tensor, labels: Tensor, anchors: slice) -> _Counts:
+        """Replace these anchors' distances in the table by the distances' weights in the loss."""
+        distances = table[anchors]
+        columns, real = positives_of(labels, self.max_positives, anchors)
+        # Padding, and what is no negative, is infinitely far.
+        positive = torch.where(real, distances.gather(1, columns), torch.inf)
+        counts = self._mine(positive, distances.masked_fill_(labels[anchors, None] == labels, torch.inf))
+        distances.copy_(counts.negative.neg_()).scatter_add_(1, columns, counts.positive)
+        return counts
 
     def _mine(self, positive: Tensor, negative: Tensor) -> _Counts:
         if self.mining in ("all", "semihard-all"):

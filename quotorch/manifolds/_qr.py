@@ -31,8 +31,11 @@ def q_factor(y: Tensor) -> Tensor:
 
 def write_q_factor_(target: Tensor, y: Tensor) -> None:
     """The same for an optimizer's step: in place, and with no read of a value where that would stall."""
-    if not (reads_are_free(y) and products_are_exact(y)):
+    if not reads_are_free(y):
         target.copy_(_q_without_branches(y))
+        return
+    if not products_are_exact(y):
+        target.copy_(q_factor(y.double()))
         return
     blocked = y.dim() == 2 and y.shape[1] >= 2 * _BLOCK
     inverse = _inverse_r_factor(_gram_by_blocks(y) if blocked else gram_of(y))

@@ -47,14 +47,17 @@ class _Inverse:
 
 
 class _Doubling:
-    """A fixed sequence of float64 products, which never branches on a value. G is damped by ε·‖G‖."""
+    """A fixed sequence of float64 products, which never branches on a value.
+
+    G is damped by ε^1.5·‖G‖. That is less than `Gram`'s floor of ε, as a shift moves every eigenvalue.
+    """
 
     def __init__(self, x: Tensor) -> None:
         gram, limits = gram_of(x.double()), torch.finfo(x.dtype)
         self.dtype = x.dtype
         self.scale = torch.linalg.matrix_norm(gram, keepdim=True).clamp_min(limits.tiny**0.5)
         self.identity = identity_like(gram)
-        self.gram = gram / self.scale + max(limits.eps, 2.0**-50) * self.identity
+        self.gram = gram / self.scale + max(limits.eps**1.5, 2.0**-50) * self.identity
         self.inverse = _inverse(self.gram)[0]
 
     def power(self, exponent: int) -> Tensor:

@@ -1,6 +1,7 @@
 """The split of a model's parameters between a torch optimizer and its Riemannian counterpart."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
@@ -108,12 +109,20 @@ class Riemannian(torch.optim.Optimizer):
         return super()._init_group({**group, "params": plain}, *lists)  # type: ignore[misc]
 
     def _step_on_manifolds(self, parameters: list[Any], index: int) -> None:
-        group, members = self.param_groups[index], parameters
-        if len(parameters) > 1 and not torch.compiler.is_compiling():
-            plans = self.__dict__.setdefault("_plans", {})  # a copied optimizer has only torch's attributes
-            if index not in plans or not plans[index].serves(parameters, self.state):
-                plans[index] = Plan(parameters, self.state)
-            members = plans[index].members
+        group = self.param_groups[index]
+        if len(parameters) < 2 or torch.compiler.is_compiling():
+            self._move_all(parameters, group)
+            return
+        # A copied optimizer has only torch's attributes.
+        plan = self.__dict__.setdefault("_plans", defaultdict(Plan))[index]
+        plan.update(parameters, self.state)
+        self._move_all(plan.members, group)
+        if (
+            not plan.settled
+        ):  # stack now: a CUDA graph of the next step would stack the same state at each replay
+            plan.update(parameters, self.state)
+
+    def _move_all(self, members: list[Any], group: Group) -> None:
         for member in members:
             if isinstance(member, Stack):
                 member.gather()

@@ -35,6 +35,20 @@ def _likeness(parameter: Any, state: State) -> Hashable:
     return kind and (kind, parameter.shape, parameter.dtype, parameter.device, entries, step and float(step))
 
 
+class _Shared:
+    """An entry of a stack's state, and its parameters' views of it."""
+
+    def __init__(self, whole: Tensor) -> None:
+        self.whole, self.views = whole, whole.unbind()
+        self.addresses = list(map(Tensor.data_ptr, self.views))
+
+    def is_held_by(self, values: list[Any]) -> bool:
+        # Assigning to `.data` keeps the object, and moves its memory.
+        return all(map(operator.is_, self.views, values)) and self.addresses == list(
+            map(Tensor.data_ptr, values)
+        )
+
+
 class Stack:
     """The stacked state is kept between steps, and each parameter's own state is a view of it."""
 
@@ -48,18 +62,27 @@ class Stack:
         self.weights = torch.stack(parameters)
         self.grads = torch.empty_like(self.weights)
         self._weight_views = self.weights.unbind()
-        self._shared: dict[str, tuple[Tensor, tuple[Tensor, ...]]] = {}
+        self._shared: dict[str, _Shared] = {}
         self._share_state()
 
     def is_current(self, states: dict[Tensor, State]) -> bool:
-        """False once a user or a checkpoint has replaced any of the state, or converted the model."""
+        """False once a user or a checkpoint has replaced or reset any state, or converted the model."""
         first = self.parameters[0]
         if (first.dtype, first.device) != (self.weights.dtype, self.weights.device):
             return False
+        if "step" in self._shared and len(set(self.state["step"].tolist())) > 1:
+            return False
         return all(map(operator.is_, self.states, map(states.get, self.parameters))) and all(
-            all(map(operator.is_, views, [state.get(name) for state in self.states]))
-            for name, (_, views) in self._shared.items()
+            shared.is_held_by([state.get(name) for state in self.states])
+            for name, shared in self._shared.items()
         )
+
+    def dissolve(self) -> None:
+        """Give state that is still a view its own memory, or it would keep the whole stack's alive."""
+        for name, shared in self._shared.items():
+            for state, view in zip(self.states, shared.views, strict=True):
+                if state.get(name) is view:
+                    state[name] = view.clone()
 
     def gather(self) -> None:
         torch.stack(self.parameters, out=self.weights)
@@ -71,25 +94,30 @@ class Stack:
 
     def _share_state(self) -> None:
         for name, value in self.state.items():
-            if value is not None and value is not self._shared.get(name, (None,))[0]:
-                self._shared[name] = value, value.unbind()
-                for state, view in zip(self.states, self._shared[name][1], strict=True):
+            if value is not None and (name not in self._shared or value is not self._shared[name].whole):
+                self._shared[name] = _Shared(value)
+                for state, view in zip(self.states, self._shared[name].views, strict=True):
                     state[name] = view
 
 
 class Plan:
     """A group's stacks and lone parameters. Sorting them out takes longer than their step, so it is kept."""
 
-    def __init__(self, parameters: list[Any], states: dict[Tensor, State]) -> None:
+    def __init__(self) -> None:
+        self.settled = False
+        self.identities: list[Any] = []
+        self.members: list[Stack | Tensor] = []
+
+    def update(self, parameters: list[Any], states: dict[Tensor, State]) -> None:
+        stacks = [member for member in self.members if isinstance(member, Stack)]
+        identities = [(id(parameter), parameter.manifold) for parameter in parameters]
+        if (
+            self.settled
+            and self.identities == identities
+            and all(stack.is_current(states) for stack in stacks)
+        ):
+            return
         self.settled = all(states[parameter] for parameter in parameters)  # a first step is taken alone
-        self.identities = _identities(parameters)
-        self.members = _alike(parameters, states)
-
-    def serves(self, parameters: list[Any], states: dict[Tensor, State]) -> bool:
-        if not self.settled or self.identities != _identities(parameters):
-            return False
-        return all(member.is_current(states) for member in self.members if isinstance(member, Stack))
-
-
-def _identities(parameters: list[Any]) -> list[Any]:
-    return [(id(parameter), parameter.manifold) for parameter in parameters]
+        self.identities, self.members = identities, _alike(parameters, states)
+        for stack in stacks:
+            stack.dissolve()
