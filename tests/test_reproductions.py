@@ -32,7 +32,7 @@ def test_the_search_climbs_within_its_budget():
     assert len(tried) == len(set(tried)) == 12
 
 
-def test_validation_alone_chooses_and_a_stopped_study_goes_on(tmp_path):
+def test_each_seeds_validation_alone_chooses_and_a_stopped_study_goes_on(tmp_path):
     calls = []
 
     def trial(_, *, split, seed, lr):
@@ -40,7 +40,7 @@ def test_validation_alone_chooses_and_a_stopped_study_goes_on(tmp_path):
             (tmp_path / "stopped").touch()
             raise KeyboardInterrupt
         calls.append((split, lr))
-        return {"error": lr if split == "validation" else seed / lr}
+        return {"error": abs(lr - 1 - seed) if split == "validation" else 6 / lr}
 
     study = Study(
         "toy", trial, {"error": ""}, {"one": {"lr": Knob(2, (1, 2, 3))}}, budget=3, seeds=3, sign=-1
@@ -50,8 +50,9 @@ def test_validation_alone_chooses_and_a_stopped_study_goes_on(tmp_path):
     with pytest.raises(NotRecordedError):
         outcome(study, "one", Record(tmp_path / "runs"))
     result = outcome(study, "one", Record(tmp_path / "runs", tmp_path))
-    assert (result.chosen, result.of("error")) == ({"lr": 1}, [1, 2, 3])
-    assert calls == [("validation", 2), ("validation", 1), ("validation", 3), *[("test", 1)] * 3]
+    assert (result.chosen, result.of("error")) == ([{"lr": 1}, {"lr": 2}, {"lr": 3}], [6, 3, 2])
+    searches = [("validation", 2), ("validation", 1), ("validation", 3)] * 3
+    assert calls == [*searches, ("test", 1), ("test", 2), ("test", 3)]
 
 
 def test_only_divergence_counts_as_a_guess():

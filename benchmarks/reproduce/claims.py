@@ -66,11 +66,9 @@ def _geometry(against):
 
 def _forgiveness(record):
     for optimizer in rates.OPTIMIZERS:
-        means = {
-            head: list(map(statistics.mean, rates.errors(optimizer, head, record))) for head in rates.HEADS
-        }
+        means = {head: rates.over_best_decades(optimizer, head, record) for head in rates.HEADS}
         for head in ("quotient", "Stiefel"):
-            test = f"MNIST error, mean over the rates: {head}, {optimizer}"
+            test = f"MNIST error over three decades: {head}, {optimizer}"
             yield _compared(test, _UNKNOWN, means[head], means["plain"], -1)
 
 

@@ -32,11 +32,11 @@ def features(folder, part):
     return Samples(images.names, images.labels, features_of(backbone, images.names, _MACHINE))
 
 
-def _divided(folder, split):
+def _divided(folder, split, seed):
     training = features(folder, "train")
     if split == "test":
         return training, features(folder, "test")
-    holdout = hold_out(training.codes(), 0.3, 0)
+    holdout = hold_out(training.codes(), 0.3, seed)
     return training.take(holdout.training), training.take(holdout.validation)
 
 
@@ -49,12 +49,16 @@ def _peer_loss(name, options, classes):
     return peer.ArcFaceLoss(classes, 64, margin=options.pop("degrees"), scale=options.pop("scale"))
 
 
-def _fit_with_geoopt(task, rows):
-    """The same factored layer, start, batches and loop, with geoopt's manifold and optimizer."""
+def _fit_with_geoopt(task, rows, frame_lr):
+    """The same factored layer, start, batches and loop, with geoopt's manifold and optimizer.
+
+    Its Adam gives the whole frame a step of length `lr`, and each scale one too, so they need a rate each.
+    """
     s, head = task.settings, task.model.head
     head.layer = _GeooptLayer(head.layer.weight.detach())
     criterion = build_criterion(s, task.model, None)
-    optimizer = geoopt.optim.RiemannianAdam(head.parameters(), lr=s.lr)
+    groups = [{"params": [head.layer.frame], "lr": frame_lr}, {"params": [head.layer.scale]}]
+    optimizer = geoopt.optim.RiemannianAdam(groups, lr=s.lr)
     batches = TaskBatches(task, rows, criterion, s.epochs, 0)
     list(train_epochs(Objective(head, criterion), batches, optimizer, epochs=s.epochs))
 
@@ -69,8 +73,10 @@ class _GeooptLayer(nn.Module):
         return inputs @ self.frame * self.scale
 
 
-def _embeddings(folder, split, seed, *, start="pca", library="quotorch", peer_loss=None, **options):
-    training, judged = _divided(folder, split)
+def _embeddings(
+    folder, split, seed, *, start="pca", library="quotorch", peer_loss=None, frame_lr=None, **options
+):
+    training, judged = _divided(folder, split, seed)
     torch.manual_seed(seed)
     custom = peer_loss and _peer_loss(peer_loss, options, len(set(training.labels)))
     given = Settings.of({**options, "seed": seed, "validation": 0} | ({"loss": "custom"} if custom else {}))
@@ -79,7 +85,7 @@ def _embeddings(folder, split, seed, *, start="pca", library="quotorch", peer_lo
     if start == "random":
         nn.init.orthogonal_(task.model.head.layer.weight, generator=torch.Generator().manual_seed(seed))
     if library == "geoopt":
-        _fit_with_geoopt(task, rows)
+        _fit_with_geoopt(task, rows, frame_lr)
     elif library is not None:
         fit(task, rows, epochs=task.settings.epochs)
     return task.model.embed(judged.features), judged.labels
@@ -88,7 +94,7 @@ def _embeddings(folder, split, seed, *, start="pca", library="quotorch", peer_lo
 @or_if_diverged(map_at_r=0.0, recall=0.0)
 def cub(folder, *, split, seed, start="pca", **options):
     if start == "features":
-        judged = _divided(folder, split)[1]
+        judged = _divided(folder, split, seed)[1]
         embeddings, labels = nn.functional.normalize(judged.features), judged.labels
     else:
         embeddings, labels = _embeddings(folder, split, seed, start=start, **options)
@@ -171,7 +177,7 @@ PEERS = _study(
         "Stiefel, NCA": {"head": "stiefel", **_NCA},
         "quotient, NCA": {"head": "quotient", **_NCA},
         "plain, NCA": {"head": "plain", **_NCA},
-        "geoopt's Stiefel and Adam, NCA": {"library": "geoopt", **_NCA, "lr": Knob(0.1)},
+        "geoopt's Stiefel and Adam, NCA": {"library": "geoopt", "frame_lr": Knob(0.1), **_NCA},
         "plain, contrastive": {
             **{"head": "plain", "peer_loss": "contrastive", "lr": _RATE},
             **{"neg_margin": _tenths(1.0, 2, 16), "pos_margin": _tenths(0.0, 0, 10)},

@@ -102,7 +102,7 @@ MNIST = Study(
     mnist,
     {"error": "1-NN error"},
     {"raw pixels (784)": {"head": "pixels"}, "PCA": {"head": "pca"}, **_TRAINED},
-    budget=5,
+    budget=6,
     seeds=3,
     options={"epochs": 10},
     shortened={"epochs": 5},

@@ -1,6 +1,10 @@
-"""The rules: each contender gets the same number of validation runs, and then the same seeds on test data."""
+"""The rules: for each seed, each contender gets as many validation runs, and then one run on test data.
+
+Every seed searches anew. Were there one search, its luck would pass for a difference between methods.
+"""
 
 import functools
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -27,7 +31,7 @@ class Study:
     trial: Callable
     measures: dict[str, str]  # keys of the trial's scores, and titles. The first one chooses and judges.
     contenders: dict[str, dict]
-    budget: int  # validation runs a contender
+    budget: int  # validation runs for each contender and seed
     seeds: int
     options: dict = field(default_factory=dict)  # of every contender
     shortened: dict = field(default_factory=dict)  # options of the validation runs alone
@@ -36,8 +40,8 @@ class Study:
 
 @dataclass(frozen=True)
 class Outcome:
-    chosen: dict
-    validation: float | None  # the chosen settings' score, signed so that higher is better
+    chosen: list[dict]  # by seed
+    validation: float | None  # the chosen settings' mean score, signed so that higher is better
     runs: list[dict]  # the test scores, by seed
 
     def of(self, measure):
@@ -66,15 +70,16 @@ def outcome(study, contender, record):
     knobs = {name: value for name, value in options.items() if isinstance(value, Knob)}
     run = functools.partial(record.scores, study.trial)
     if not knobs:  # nothing is trained, so nothing varies
-        return Outcome({}, None, [run(**options, split="test", seed=0)])
+        return Outcome([{}], None, [run(**options, split="test", seed=0)])
 
-    def validation_score(settings):
-        scores = run(**options | study.shortened | settings, split="validation", seed=0)
+    def validation_score(seed, settings):
+        scores = run(**options | study.shortened | settings, split="validation", seed=seed)
         return study.sign * scores[next(iter(study.measures))]
 
-    chosen = search(knobs, study.budget, validation_score)
-    runs = [run(**options | chosen, split="test", seed=1 + i) for i in range(study.seeds)]
-    return Outcome(chosen, validation_score(chosen), runs)
+    seeds = range(study.seeds)
+    chosen = [search(knobs, study.budget, functools.partial(validation_score, seed)) for seed in seeds]
+    runs = [run(**options | chosen[seed], split="test", seed=1 + seed) for seed in seeds]
+    return Outcome(chosen, statistics.mean(map(validation_score, seeds, chosen)), runs)
 
 
 def or_if_diverged(**worst):

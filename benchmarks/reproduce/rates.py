@@ -4,17 +4,19 @@ import statistics
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, NullFormatter
+from numpy.lib.stride_tricks import sliding_window_view
 
 from benchmarks.reproduce.mnist import mnist
 
 HEADS = {"plain": "plain", "quotient": "quotient", "Stiefel": "stiefel"}
-_ADAPTIVE = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1)
+_ADAPTIVE = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0)
 OPTIMIZERS = {
-    "rSGD-M": ("sgd", (1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0)),
+    "rSGD-M": ("sgd", (*_ADAPTIVE, 3.0, 10.0)),
     "Adam": ("adam", _ADAPTIVE),
     "RMSprop": ("rmsprop", _ADAPTIVE),
 }
 _SEEDS = 3
+_THREE_DECADES = 7  # rates in a row
 
 
 def errors(optimizer, head, record):
@@ -24,6 +26,14 @@ def errors(optimizer, head, record):
     return [
         [record.scores(mnist, **options, lr=rate, seed=seed)["error"] for rate in rates]
         for seed in range(_SEEDS)
+    ]
+
+
+def over_best_decades(optimizer, head, record):
+    """Each seed's mean error over the head's best three decades. One range for all would favour some head."""
+    return [
+        min(map(statistics.mean, sliding_window_view(by_rate, _THREE_DECADES)))
+        for by_rate in errors(optimizer, head, record)
     ]
 
 
@@ -38,8 +48,7 @@ def save_chart(record, path):
         axes.set(title=optimizer, xscale="log", yscale="log", xlabel="learning rate")
         axes.set_yticks([5, 7, 10, 20, 50, 90])
         axes.yaxis.set_minor_formatter(NullFormatter())
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(FormatStrFormatter("%g"))
+        axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
         axes.grid(alpha=0.3)
     panels[0].set_ylabel("1-NN error on MNIST, %  (90: diverged)")
     panels[-1].legend(frameon=False)

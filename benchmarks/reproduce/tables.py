@@ -19,12 +19,17 @@ def _markdown(header, align, rows):
     return "".join([lines[0], rule, *lines[1:]])
 
 
+def _range(knob, chosen):
+    values = [settings[knob] for settings in chosen]
+    return f"{knob} " + " to ".join(f"{value:g}" for value in sorted({min(values), max(values)}))
+
+
 def study_table(study, record):
     header, rows = ["", *study.measures.values(), "chosen"], []
     for name in study.contenders:
         result = outcome(study, name, record)
         scores = [f"{Interval.of(result.of(measure)):.2f}" for measure in study.measures]
-        rows.append([name, *scores, ", ".join(f"{knob} {value:g}" for knob, value in result.chosen.items())])
+        rows.append([name, *scores, ", ".join(_range(knob, result.chosen) for knob in result.chosen[0])])
     return _markdown(header, "<" + ">" * len(study.measures) + "<", rows)
 
 
