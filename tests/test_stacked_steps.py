@@ -53,6 +53,19 @@ def test_stacked_steps_equal_lone_ones_through_every_disturbance(manifold, build
         torch.testing.assert_close(one.state[ours], optimizer.state[theirs])
 
 
+def test_more_points_than_one_stack_holds_all_take_their_step():
+    def points():
+        torch.manual_seed(0)
+        return [qt.nn.StiefelLinear(2048, 16, scale=False).double().weight for _ in range(33)]
+
+    together, apart = points(), points()
+    one, *many = (qt.optim.RiemannianAdam(some) for some in (together, *([point] for point in apart)))
+    for seed in range(3):
+        step([one], together, seed), step(many, apart, seed)
+    assert [isinstance(member, Stack) for member in one._plans[0].members] == [True, True, False]
+    close(torch.stack(together), torch.stack(apart))
+
+
 def test_a_nan_or_a_huge_gradient_spoils_no_other_point_of_its_stack():
     points, apart = (weights([Stiefel()] * 3, torch.bfloat16) for _ in range(2))
     optimizer, lone = qt.optim.RiemannianSGD(points, lr=0.1), qt.optim.RiemannianSGD(apart[2:], lr=0.1)

@@ -11,15 +11,22 @@ State = dict[str, Any]
 
 _MOST_ENTRIES = 2**15  # beyond this, copying a point costs more than the calls that stacking saves
 _MOST_ENTRIES_ON_GPU = 2**20
+_MOST_STACKED_ON_CPU = 2**19  # a larger stack falls out of the cache between the parts of a step
 
 
 def _alike(parameters: list[Any], states: dict[Tensor, State]) -> list["Stack | Tensor"]:
     kinds: dict[Hashable, list[Tensor]] = {}
     for parameter in parameters:
         kinds.setdefault(_likeness(parameter, states[parameter]) or id(parameter), []).append(parameter)
-    return [
-        Stack(some, [states[one] for one in some]) if len(some) > 1 else some[0] for some in kinds.values()
-    ]
+    batches = (some for kind in kinds.values() for some in _batches(kind))
+    return [Stack(some, [states[one] for one in some]) if len(some) > 1 else some[0] for some in batches]
+
+
+def _batches(kind: list[Tensor]) -> list[list[Tensor]]:
+    if len(kind) == 1 or not kind[0].is_cpu:
+        return [kind]
+    size = _MOST_STACKED_ON_CPU // max(1, kind[0].numel())
+    return [kind[start : start + size] for start in range(0, len(kind), size)]
 
 
 def _likeness(parameter: Any, state: State) -> Hashable:
