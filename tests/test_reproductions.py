@@ -55,6 +55,12 @@ def test_each_seeds_validation_alone_chooses_and_a_stopped_study_goes_on(tmp_pat
     assert calls == [*searches, ("test", 1), ("test", 2), ("test", 3)]
 
 
+def test_a_damaged_record_is_named_with_its_line(tmp_path):
+    (tmp_path / "runs").write_text('{"run": {}}\n{"run": {"tri')
+    with pytest.raises(ValueError, match=r"line 2 of .*runs is damaged"):
+        Record(tmp_path / "runs")
+
+
 def test_only_divergence_counts_as_a_guess():
     @or_if_diverged(error=90)
     def trial(message):

@@ -44,7 +44,8 @@ def test_torchvisions_files_give_the_pixels_of_the_same_images_in_folders(tmp_pa
     assert stl10(binary).classes[1] == "1"
     (binary / "class_names.txt").write_text("\n".join(names))
     expected = dataclasses.astuple(stl10(tmp_path / "folders"))
-    for place in (binary, binary.parent):
+    shutil.copytree(binary, tmp_path / "data/stl10/stl10_binary")
+    for place in (binary, binary.parent, tmp_path / "data"):
         *tensors, classes = dataclasses.astuple(stl10(place))
         torch.testing.assert_close(tensors, list(expected[:4]))
         assert classes == names
@@ -59,6 +60,16 @@ def test_data_that_does_not_suit_gets_one_line(folder):
     assert "0.png" in refusal("demo", "stl10", "--data", folder)
     shutil.rmtree(folder / "test")
     assert "no test folder" in refusal("demo", "stl10", "--data", folder)
+
+
+def test_a_folder_of_images_is_never_taken_for_the_place_of_a_download(folder, tmp_path):
+    for place in (folder / "train", folder / "train/ant"):
+        assert "no train and test folders" in refusal("demo", "stl10", "--data", place)
+    (folder / "stl10_binary").mkdir()
+    assert len(stl10(folder).train) == len(list(folder.glob("train/*/*")))
+    for part in ("train", "test"):
+        write_images(tmp_path / "one" / part, classes=["ant"])
+    assert "only the class 'ant'" in refusal("demo", "stl10", "--data", tmp_path / "one")
 
 
 def test_every_head_has_the_same_start_batches_and_crops(folder):

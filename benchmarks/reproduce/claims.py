@@ -1,5 +1,6 @@
 """Each claim, as comparisons of two contenders, with the figures that were published for it."""
 
+import itertools
 import statistics
 from dataclasses import dataclass
 
@@ -65,11 +66,11 @@ def _geometry(against):
 
 
 def _forgiveness(record):
-    for optimizer in rates.OPTIMIZERS:
-        means = {head: rates.over_best_decades(optimizer, head, record) for head in rates.HEADS}
+    for (title, sweep), optimizer in itertools.product(rates.SWEEPS.items(), rates.OPTIMIZERS):
+        means = {head: rates.over_best_decades(title, optimizer, head, record) for head in rates.HEADS}
         for head in ("quotient", "Stiefel"):
-            test = f"MNIST error over three decades: {head}, {optimizer}"
-            yield _compared(test, _UNKNOWN, means[head], means["plain"], -1)
+            test = f"{title} over three decades: {head}, {optimizer}"
+            yield _compared(test, _UNKNOWN, means[head], means["plain"], sweep.sign)
 
 
 def _streams(against):

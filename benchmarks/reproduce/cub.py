@@ -46,7 +46,11 @@ def _peer_loss(name, options, classes):
         return peer.ContrastiveLoss(options.pop("pos_margin"), options.pop("neg_margin"))
     if name == "multi-similarity":
         return peer.MultiSimilarityLoss(beta=options.pop("beta"), base=options.pop("base"))
-    return peer.ArcFaceLoss(classes, 64, margin=options.pop("degrees"), scale=options.pop("scale"))
+    # Only the class weights' directions count. From the library's spread of 1, Adam hardly turns them.
+    start = functools.partial(nn.init.normal_, std=options.pop("spread"))
+    return peer.ArcFaceLoss(
+        classes, 64, margin=options.pop("degrees"), scale=options.pop("scale"), weight_init_func=start
+    )
 
 
 def _fit_with_geoopt(task, rows, frame_lr):
@@ -167,7 +171,7 @@ CONSISTENCY = _study(
         # Two groups of 4 a class are as large a batch as one of 8.
         for suffix, extra in (("", {}), (" + consistency", {"consistency": Knob(0.01)}))
     },
-    budget=8,
+    budget=14,
 )
 PEERS = _study(
     "cub-peers",
@@ -185,11 +189,11 @@ PEERS = _study(
         "plain, multi-similarity": {"head": "plain", **_SIMILARITY},
         "plain, ArcFace": {
             **{"head": "plain", "peer_loss": "arcface", "lr": _RATE},
-            **{"scale": _doublings(16), "degrees": _doublings(28.6)},
+            **{"spread": Knob(0.1), "scale": _doublings(16), "degrees": _doublings(28.6)},
         },
         "Stiefel, multi-similarity": {"head": "stiefel", **_SIMILARITY},
     },
-    budget=12,
+    budget=20,
 )
 EPISODES = Study(
     "cub-episodes",

@@ -16,8 +16,15 @@ class Record:
     def __init__(self, path, data=None):
         self.path, self.data = Path(path), data
         text = self.path.read_text(encoding="utf-8") if self.path.exists() else ""
-        self.runs = {_key(run["run"]): run for run in map(json.loads, text.splitlines())}
-        self.used = {}
+        self.runs, self.used = {}, {}
+        for number, line in enumerate(text.splitlines(), 1):
+            try:
+                run = json.loads(line)
+            except ValueError as error:
+                raise ValueError(
+                    f"line {number} of {path} is damaged: delete it, and it is run again"
+                ) from error
+            self.runs[_key(run["run"])] = run
 
     def scores(self, trial, **options):
         """``trial(data, **options)``, which gives a dict of scores."""

@@ -1,5 +1,7 @@
 """All the studies, and the pieces of work that can run side by side."""
 
+import itertools
+
 from benchmarks.reproduce import cub, rates
 from benchmarks.reproduce.mnist import MNIST
 from benchmarks.reproduce.omniglot import OMNIGLOT
@@ -16,14 +18,14 @@ NAMES = (*STUDIES, "rates")
 
 def pieces(name):
     if name == "rates":
-        return [(optimizer, head) for optimizer in rates.OPTIMIZERS for head in rates.HEADS]
+        return list(itertools.product(rates.SWEEPS, rates.OPTIMIZERS, rates.HEADS))
     return list(STUDIES[name].contenders)
 
 
 def work_on(name, piece, path, data):
     record = Record(path, data)
     if name == "rates":
-        rates.errors(*piece, record)
+        rates.scores(*piece, record)
     else:
         outcome(STUDIES[name], piece, record)
     return name, piece

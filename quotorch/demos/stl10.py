@@ -13,7 +13,7 @@ from quotorch._errors import UserError
 from quotorch._labels import encode_labels
 from quotorch.demos.data import Split
 from quotorch.training.data import read_samples
-from quotorch.training.data.reading import is_divided
+from quotorch.training.data.reading import is_divided, is_of_images
 from quotorch.training.data.samples import some_of
 from quotorch.training.images import Preprocessing
 
@@ -23,12 +23,19 @@ _MOST_IMAGES = 100_000  # 2 GB of pixels
 
 
 def stl10(folder: Path) -> Split:
-    if not (folder / "stl10_binary").is_dir():
-        for place in (folder / "stl10", folder):
-            if place.is_dir() and is_divided(place):
-                return _from_folders(place)
     if folder.resolve().name == "stl10_binary":
-        folder = folder.resolve().parent
+        return _from_torchvision(folder.resolve().parent)
+    places = [place for place in (folder / "stl10", folder) if place.is_dir()]
+    for place in places:
+        if (place / "stl10_binary/train_X.bin").exists():
+            return _from_torchvision(place)
+        if is_divided(place):
+            return _from_folders(place)
+    for place in filter(is_of_images, places):
+        raise UserError(
+            f"{place} holds images, but no train and test folders of class folders: "
+            "give --data the folder with those two, or a new one to download STL-10 to"
+        )
     return _from_torchvision(folder)
 
 
@@ -41,10 +48,12 @@ def _from_folders(folder: Path) -> Split:
             f"the test folder has classes that the train folder lacks: {some_of(list(map(repr, unseen)))}. "
             "The demo classifies; `quotorch train` is for unseen classes"
         )
-    if not 2 <= len(classes) <= _MOST_CLASSES or len(train) + len(test) > _MOST_IMAGES:
+    if len(classes) < 2:
+        raise UserError(f"{folder} has only the class {classes[0]!r}: the demo needs two or more")
+    if len(classes) > _MOST_CLASSES or len(train) + len(test) > _MOST_IMAGES:
         raise UserError(
             f"{folder} has {len(train) + len(test):,} images of {len(classes)} classes: the demo takes up to "
-            f"{_MOST_IMAGES:,} of 2 to {_MOST_CLASSES}, and `quotorch train` takes more"
+            f"{_MOST_IMAGES:,} of {_MOST_CLASSES}, and `quotorch train` takes more"
         )
     if len(train) == len(classes) or len(test) < 2:
         raise UserError(f"{folder} has too few images: give two of a class to train on, and two to test")
@@ -65,9 +74,8 @@ def _from_torchvision(folder: Path) -> Split:
         ) from error
     pixels = [_pixels(image for image, _ in part) for part in (train, test)]
     labels = [torch.as_tensor(part.labels).long() for part in (train, test)]
-    classes = getattr(
-        train, "classes", Split.classes
-    )  # the names are in a file that torchvision can do without
+    # The names are in a file that torchvision can do without.
+    classes = getattr(train, "classes", Split.classes)
     return Split(pixels[0], labels[0], pixels[1], labels[1], classes)
 
 

@@ -37,6 +37,12 @@ def is_divided(folder: Path) -> bool:
     return _parts_of(folder, "all") != [folder]
 
 
+def is_of_images(folder: Path) -> bool:
+    """Whether it is one class of images, or class folders, and not a general folder with some pictures."""
+    inner = [path for path in _entries(folder) if path.is_dir()] or [folder]
+    return all(any(is_image_name(path.name) for path in _entries(one)) for one in inner)
+
+
 def unwrapped(folder: Path) -> Path:
     """Inside the folders that hold one folder and nothing else."""
     while len(inner := _entries(folder)) == 1 and inner[0].is_dir():
