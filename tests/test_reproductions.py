@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
-from benchmarks.reproduce import tables
+from benchmarks.reproduce import rates, tables
 from benchmarks.reproduce.protocol import Knob, Study, or_if_diverged, outcome, search
 from benchmarks.reproduce.record import NotRecordedError, Record
 from benchmarks.reproduce.verdicts import gain, verdict
@@ -39,7 +39,7 @@ def test_each_seeds_validation_alone_chooses_and_a_stopped_study_goes_on(tmp_pat
         if len(calls) == 4 and not (tmp_path / "stopped").exists():
             (tmp_path / "stopped").touch()
             raise KeyboardInterrupt
-        calls.append((split, lr))
+        calls.append((split, seed, lr))
         return {"error": abs(lr - 1 - seed) if split == "validation" else 6 / lr}
 
     study = Study(
@@ -51,8 +51,15 @@ def test_each_seeds_validation_alone_chooses_and_a_stopped_study_goes_on(tmp_pat
         outcome(study, "one", Record(tmp_path / "runs"))
     result = outcome(study, "one", Record(tmp_path / "runs", tmp_path))
     assert (result.chosen, result.of("error")) == ([{"lr": 1}, {"lr": 2}, {"lr": 3}], [6, 3, 2])
-    searches = [("validation", 2), ("validation", 1), ("validation", 3)] * 3
-    assert calls == [*searches, ("test", 1), ("test", 2), ("test", 3)]
+    searches = [("validation", seed, lr) for seed in range(3) for lr in (2, 1, 3)]
+    assert calls == [*searches, ("test", 1, 1), ("test", 2, 2), ("test", 3, 3)]
+
+
+@pytest.mark.parametrize(("title", "expected"), [("MNIST error", [3, 1]), ("cub100 MAP@R", [5, 2])])
+def test_a_head_is_judged_on_its_best_seven_rates_in_a_row(title, expected, monkeypatch):
+    by_seed = [[0, 1, 2, 3, 4, 5, 6, 7, 8], [8, 1, 1, 1, 1, 1, 1, 1, 8]]
+    monkeypatch.setattr(rates, "scores", lambda *_: by_seed)
+    assert rates.over_best_decades(title, "Adam", "plain", None) == expected
 
 
 def test_a_damaged_record_is_named_with_its_line(tmp_path):

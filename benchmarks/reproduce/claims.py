@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass
 
 from benchmarks.reproduce import rates
-from benchmarks.reproduce.protocol import outcome
+from benchmarks.reproduce.protocol import HEADS, outcome
 from benchmarks.reproduce.studies import STUDIES
 from benchmarks.reproduce.verdicts import Interval, gain
 
@@ -67,7 +67,7 @@ def _geometry(against):
 
 def _forgiveness(record):
     for (title, sweep), optimizer in itertools.product(rates.SWEEPS.items(), rates.OPTIMIZERS):
-        means = {head: rates.over_best_decades(title, optimizer, head, record) for head in rates.HEADS}
+        means = {head: rates.over_best_decades(title, optimizer, head, record) for head in HEADS}
         for head in ("quotient", "Stiefel"):
             test = f"{title} over three decades: {head}, {optimizer}"
             yield _compared(test, _UNKNOWN, means[head], means["plain"], sweep.sign)

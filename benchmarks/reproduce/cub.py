@@ -8,7 +8,7 @@ from pytorch_metric_learning import losses as peer
 from torch import nn
 
 import quotorch as qt
-from benchmarks.reproduce.protocol import Knob, Study, or_if_diverged
+from benchmarks.reproduce.protocol import HEADS, Knob, Study, or_if_diverged
 from quotorch.training import defaults
 from quotorch.training.backbones import build_backbone
 from quotorch.training.data import Samples, read_samples
@@ -127,7 +127,6 @@ def _doublings(start):
 
 
 _RATE = Knob(1e-3)
-_HEADS = {"plain": "plain", "quotient": "quotient", "Stiefel": "stiefel"}
 _LOSSES = {
     "triplet": {"loss": "triplet", "margin": _doublings(0.5)},
     "N-pair": {"loss": "npair", "temperature": _doublings(0.2)},
@@ -141,12 +140,12 @@ _SIMILARITY = {
     "base": _tenths(0.5, 0, 10),
 }
 
-HEADS = _study(
+STARTS = _study(
     "cub-heads",
     {
         f"{title}, {words} start": {"head": head, "start": words.lower()}
         for words in ("random", "PCA")
-        for title, head in _HEADS.items()
+        for title, head in HEADS.items()
     },
     budget=4,
     **{"loss": "triplet", "margin": 0.5, "samples_per_class": 4, "optimizer": "rmsprop", "lr": Knob(3e-4)},

@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+HEADS = {"plain": "plain", "quotient": "quotient", "Stiefel": "stiefel"}  # by their titles
 _LADDER = [float(f"{digit}e{power}") for power in range(-6, 4) for digit in (1, 3)]
 
 

@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from benchmarks.reproduce.cub import cub
 from benchmarks.reproduce.mnist import mnist
+from benchmarks.reproduce.protocol import HEADS
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,6 @@ class Sweep:
 
 
 SWEEPS = {"MNIST error": Sweep(mnist, "error", 1, -1), "cub100 MAP@R": Sweep(cub, "map_at_r", 15, 1)}
-HEADS = {"plain": "plain", "quotient": "quotient", "Stiefel": "stiefel"}
 _ADAPTIVE = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0)
 OPTIMIZERS = {
     "rSGD-M": ("sgd", (*_ADAPTIVE, 3.0, 10.0)),

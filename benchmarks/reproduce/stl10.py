@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from benchmarks.reproduce.protocol import Knob, Study, or_if_diverged
+from benchmarks.reproduce.protocol import HEADS, Knob, Study, or_if_diverged
 from quotorch.demos import convolutional
 from quotorch.demos import stl10 as reading
 from quotorch.demos.data import Split
@@ -25,7 +25,7 @@ STL10 = Study(
     "stl10",
     stl10,
     {"accuracy": "1-NN accuracy"},
-    {"plain": {"head": "plain"}, "quotient": {"head": "quotient"}, "Stiefel": {"head": "stiefel"}},
+    {title: {"head": head} for title, head in HEADS.items()},
     budget=5,
     seeds=3,
     options={"epochs": 30, "lr": Knob(0.003)},

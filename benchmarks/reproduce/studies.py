@@ -5,20 +5,20 @@ import itertools
 from benchmarks.reproduce import cub, rates
 from benchmarks.reproduce.mnist import MNIST
 from benchmarks.reproduce.omniglot import OMNIGLOT
-from benchmarks.reproduce.protocol import outcome
+from benchmarks.reproduce.protocol import HEADS, outcome
 from benchmarks.reproduce.record import Record
 from benchmarks.reproduce.stl10 import STL10
 
 STUDIES = {
     study.name: study
-    for study in (STL10, OMNIGLOT, MNIST, cub.HEADS, cub.STREAMS, cub.CONSISTENCY, cub.PEERS, cub.EPISODES)
+    for study in (STL10, OMNIGLOT, MNIST, cub.STARTS, cub.STREAMS, cub.CONSISTENCY, cub.PEERS, cub.EPISODES)
 }
 NAMES = (*STUDIES, "rates")
 
 
 def pieces(name):
     if name == "rates":
-        return list(itertools.product(rates.SWEEPS, rates.OPTIMIZERS, rates.HEADS))
+        return list(itertools.product(rates.SWEEPS, rates.OPTIMIZERS, HEADS))
     return list(STUDIES[name].contenders)
 
 

@@ -117,9 +117,8 @@ class Riemannian(torch.optim.Optimizer):
         plan = self.__dict__.setdefault("_plans", defaultdict(Plan))[index]
         plan.update(parameters, self.state)
         self._move_all(plan.members, group)
-        if (
-            not plan.settled
-        ):  # stack now: a CUDA graph of the next step would stack the same state at each replay
+        if not plan.settled:
+            # Stack now: a CUDA graph of the next step would stack the same state at each replay.
             plan.update(parameters, self.state)
 
     def _move_all(self, members: list[Any], group: Group) -> None:

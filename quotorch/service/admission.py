@@ -72,23 +72,29 @@ def within_limits(read: Samples, given: Settings, limits: Limits) -> tuple[Sampl
     samples = trainable(read, given)
     s = defaults.completed(given, images=samples.features is None)
     check_offered(s, limits)
-    at_most(limits.job_size, len(samples) * (s.epochs or 1), "the job's size, samples × epochs,")
-    at_most(
-        limits.features, 0 if samples.features is None else samples.features.shape[1], "the features' width"
-    )
+    _check_job_size(samples, s, limits)
+    if samples.features is not None:
+        _check_width(samples.features.shape[1], limits)
     return samples, s
+
+
+def _check_job_size(samples: Samples, s: Settings, limits: Limits) -> None:
+    at_most(limits.job_size, len(samples) * (s.epochs or 1), "the job's size, samples × epochs,")
+
+
+def _check_width(width: int, limits: Limits) -> None:
+    at_most(limits.features, width, "the features' width")
 
 
 def _checked_samples(folder: Path, given: Settings, limits: Limits) -> int:
     samples, s = within_limits(archive.samples_in(folder), given, limits)
-    width, side = (
-        backbone_shape(s.backbone, s.image_size)
-        if samples.features is None
-        else (samples.features.shape[1], 0)
-    )
-    at_most(limits.features, width, "the features' width")
+    if samples.features is None:
+        width, side = backbone_shape(s.backbone, s.image_size)
+        _check_width(width, limits)
+    else:
+        width, side = samples.features.shape[1], 0
     s, holdout = divide(s, samples, width)
-    at_most(limits.job_size, len(samples) * s.epochs, "the job's size, samples × epochs,")
+    _check_job_size(samples, s, limits)  # again, now that the default number of epochs is known
     batch = defaults.batch_size(s) * (2 if s.method == "two-stream" else 1)
     at_most(limits.batch, batch, "the batch size")
     at_most(limits.batch_pixels, batch * side**2 if s.finetune else 0, "a batch's pixel count")

@@ -101,9 +101,9 @@ def _path_of(entry: zipfile.ZipInfo) -> Path | None:
     name = entry.filename
     if not entry.flag_bits & _UTF8_NAMES and name == entry.orig_filename:
         name = name.encode("cp437").decode(errors="replace")  # macOS writes UTF-8 without saying so
-        if "\N{REPLACEMENT CHARACTER}" in name and not is_image_name(name):
-            return None
         if "\N{REPLACEMENT CHARACTER}" in name:
+            if not is_image_name(name):
+                return None
             raise UserError(
                 f"the archive doesn't say which code page the name {name!r} is in: make it with "
                 "`python -m zipfile -c photos.zip photos`, or send the folder with `quotorch train --server`"
