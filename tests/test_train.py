@@ -198,29 +198,24 @@ def test_a_run_stopped_at_each_write_ends_as_an_unbroken_one(features, tmp_path,
     assert weights("broken") == weights("unbroken")
 
 
-def launch(out, *options, ranks=1):
+def started(*line, ranks):
     launcher = [
+        "-m",
         "torch.distributed.run",
         f"--nproc-per-node={ranks}",
         "--standalone",
         "--local-addr=127.0.0.1",
-        "-m",
-    ]
-    line = [
-        sys.executable,
-        "-m",
-        *(launcher if ranks > 1 else []),
-        "quotorch",
-        "train",
-        "--out",
-        out,
-        "--json",
     ]
     environment = os.environ | {
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
-    return subprocess.Popen([*line, *map(str, options)], stdout=subprocess.PIPE, env=environment, text=True)
+    line = [sys.executable, *(launcher if ranks > 1 else []), *map(str, line)]
+    return subprocess.Popen(line, stdout=subprocess.PIPE, env=environment, text=True)
+
+
+def launch(out, *options, ranks=1):
+    return started("-m", "quotorch", "train", "--out", out, "--json", *options, ranks=ranks)
 
 
 def finished(process):
@@ -251,6 +246,23 @@ def test_two_ranks_learn(features, method):
     assert finished(launch("run", features, "--dim", 8, "--lr", 0.03, "--epochs", 20, *method, ranks=2))[
         "helped"
     ]
+
+
+def test_the_process_group_ends_with_the_training(features, tmp_path):
+    """Its threads end with it. One that lives on can abort the process as Python exits."""
+    (tmp_path / "script.py").write_text(
+        "import weakref, quotorch, torch\n"
+        "groups, nca = [], quotorch.losses.NCALoss()\n"
+        "def loss(*batch):\n"
+        "    groups.append(weakref.ref(torch.distributed.group.WORLD))\n"
+        "    return nca(*batch)\n"
+        "quotorch.train('features.npz', 'run', loss=loss, dim=8, epochs=1, progress=False)\n"
+        "if torch.distributed.is_initialized() or groups[0]() is not None:\n"
+        "    raise SystemExit('the group lives on')\n"
+    )
+    process = started("script.py", ranks=2)
+    process.communicate()
+    assert process.returncode == 0
 
 
 @pytest.mark.parametrize("method", [{"method": "episodic"}, {"method": "two-stream"}, {"consistency": 0.1}])

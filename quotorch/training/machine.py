@@ -1,6 +1,7 @@
 """Where a job runs: its device, precision and loader workers, and the other processes under torchrun."""
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator
@@ -84,6 +85,9 @@ def joining_ranks(machine: Machine) -> Iterator[Machine]:
     """Join the processes that torchrun started, unless the caller has."""
     ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
     if ours:
+        # torch would import it later, and its default arguments would then hold the group for good.
+        # gloo's threads would outlive the training, and could abort the process as Python exits.
+        importlib.import_module("torch.distributed.nn.functional")
         if machine.device.type == "cuda":
             torch.cuda.set_device(machine.device)
         distributed.init_process_group("nccl" if machine.device.type == "cuda" else "gloo")
