@@ -160,10 +160,12 @@ def test_kill_9_loses_no_job_and_the_running_one_resumes(features, tmp_path, mon
         assert f"--server {server.url}" in refusal("train", *options, "--out", "remote", "--resume")
         np.savez("other.npz", features=np.eye(8), labels=np.arange(8) % 2)
         assert "other data" in refusal("train", "other.npz", *remotely[2:], "--resume")
-        assert report_of(*remotely, "--resume") == report_of("train", *options, "--out", "local")
-        assert contents(tmp_path / "remote") == contents(tmp_path / "local")
+        remote = report_of(*remotely, "--resume")
         assert until(lambda: server.job(second)["state"], "queued".__ne__) == "running"
         assert not (server.store / "jobs/half-accepted").exists()
+    # Only now: beside the endless job, the threads of both would spin for the same cores.
+    assert remote == report_of("train", *options, "--out", "local")
+    assert contents(tmp_path / "remote") == contents(tmp_path / "local")
 
 
 def test_a_store_is_refused_if_it_is_foreign_newer_damaged_or_taken(server, tmp_path):
