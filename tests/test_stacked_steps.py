@@ -66,6 +66,20 @@ def test_more_points_than_one_stack_holds_all_take_their_step():
     close(torch.stack(together), torch.stack(apart))
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("width", [64, 40_000])
+def test_a_point_listed_twice_takes_one_step(width):
+    def point():
+        torch.manual_seed(0)
+        return qt.nn.StiefelLinear(width, 16, scale=False).double().weight
+
+    twice, once = point(), point()
+    repeating, lone = (qt.optim.RiemannianAdam(some) for some in ([twice, twice], [once]))
+    for seed in range(3):
+        step([repeating], [twice], seed), step([lone], [once], seed)
+    close(twice, once)
+
+
 def test_a_nan_or_a_huge_gradient_spoils_no_other_point_of_its_stack():
     points, apart = (weights([Stiefel()] * 3, torch.bfloat16) for _ in range(2))
     optimizer, lone = qt.optim.RiemannianSGD(points, lr=0.1), qt.optim.RiemannianSGD(apart[2:], lr=0.1)

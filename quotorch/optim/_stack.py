@@ -16,7 +16,7 @@ _MOST_STACKED_ON_CPU = 2**19  # a larger stack falls out of the cache between th
 
 def _alike(parameters: list[Any], states: dict[Tensor, State]) -> list["Stack | Tensor"]:
     kinds: dict[Hashable, list[Tensor]] = {}
-    for parameter in parameters:
+    for parameter in dict.fromkeys(parameters):  # torch lets a group list one twice
         kinds.setdefault(_likeness(parameter, states[parameter]) or id(parameter), []).append(parameter)
     batches = (some for kind in kinds.values() for some in _batches(kind))
     return [Stack(some, [states[one] for one in some]) if len(some) > 1 else some[0] for some in batches]
