@@ -15,7 +15,7 @@ from data_sets import TINY_NET, command, refusal, report_of, write_features, wri
 from pytorch_metric_learning.losses import ArcFaceLoss, MultiSimilarityLoss
 
 import quotorch as qt
-from quotorch.training import report, storage
+from quotorch.training import machine, report, storage
 from quotorch.training.holdout import hold_out
 from quotorch.training.run import Run
 
@@ -263,6 +263,20 @@ def test_the_process_group_ends_with_the_training(features, tmp_path):
     process = started("script.py", ranks=2)
     process.communicate()
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("patched", "ranks", "kind", "workers"),
+    [(False, 2, "cpu", 0), (True, 2, "cpu", 3), (False, 1, "cpu", 3), (False, 2, "cuda", 3)],
+)
+def test_an_old_python_forks_no_workers_beside_gloo(monkeypatch, recwarn, patched, ranks, kind, workers):
+    monkeypatch.setattr(machine, "_FORKS_BESIDE_GLOO", patched)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: ranks)
+    with machine.joining_ranks(machine.Machine(torch.device(kind), torch.float32, 3, False)) as joined:
+        assert joined.workers == workers
+    assert any("without workers" in str(warning.message) for warning in recwarn) == (workers == 0)
 
 
 @pytest.mark.parametrize("method", [{"method": "episodic"}, {"method": "two-stream"}, {"consistency": 0.1}])

@@ -4,6 +4,8 @@ import contextlib
 import importlib
 import multiprocessing
 import os
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,6 +17,9 @@ from quotorch._errors import UserError
 
 Value = TypeVar("Value")
 PRECISIONS = ("float32", "bfloat16", "float16")
+# Before that, a process can deadlock if it is forked while a native thread asks for the GIL, as gloo's
+# do after a collective: https://github.com/python/cpython/issues/112275
+_FORKS_BESIDE_GLOO = sys.version_info >= (3, 11, 10)
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,17 @@ def _device(name: str | None) -> torch.device:
     return torch.device(name)
 
 
+def _workers_among(ranks: int, machine: Machine) -> int:
+    if _FORKS_BESIDE_GLOO or ranks == 1 or machine.device.type != "cpu" or not machine.workers:
+        return machine.workers
+    warnings.warn(
+        "images are loaded without workers, which can hang among several processes on the CPU: "
+        "to have them, use Python 3.11.10 or later",
+        stacklevel=2,
+    )
+    return 0
+
+
 @contextlib.contextmanager
 def joining_ranks(machine: Machine) -> Iterator[Machine]:
     """Join the processes that torchrun started, unless the caller has."""
@@ -97,7 +113,7 @@ def joining_ranks(machine: Machine) -> Iterator[Machine]:
             machine = Machine(
                 machine.device,
                 machine.precision,
-                machine.workers,
+                _workers_among(ranks, machine),
                 machine.progress and rank == 0,
                 rank,
                 ranks,
