@@ -15,7 +15,7 @@ def reads_are_free(tensor: Tensor) -> bool:
 
 def products_are_exact(tensor: Tensor) -> bool:
     """False where float32 matrix products may run as TF32 or bfloat16."""
-    if tensor.dtype == torch.float64 or tensor.is_mps:
+    if tensor.dtype in (torch.float64, torch.complex128) or tensor.is_mps:
         return True
     if torch.compiler.is_compiling():
         return False

@@ -20,8 +20,16 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def widest(x: Tensor) -> Tensor:
-    """``x`` in float64, where its device has that type."""
-    return x.float() if x.device.type == "mps" else x.double()
+    """``x`` in float64 or complex128, where its device has those types."""
+    return in_precision(x, torch.float32 if x.device.type == "mps" else torch.float64)
+
+
+def in_precision(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """``x`` with as many digits as ``dtype`` has. A real tensor stays real, and a complex one complex."""
+    wide = dtype in (torch.float64, torch.complex128)
+    if x.is_complex():
+        return x.to(torch.complex128 if wide else torch.complex64)
+    return x.to((torch.float64 if wide else torch.float32) if dtype.is_complex else dtype)
 
 
 def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -36,13 +44,13 @@ def in_working_precision(method: Method) -> Method:
 
     @functools.wraps(method)
     def wrapper(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        dtype = working_dtype(x.dtype) if products_are_exact(x) else torch.float64
+        dtype = torch.promote_types(x.dtype, torch.float32 if products_are_exact(x) else torch.float64)
 
         def widen(value: Any) -> Any:
             return value.to(dtype) if isinstance(value, Tensor) else value
 
         with no_autocast(x.device):
             result = method(self, widen(x), *map(widen, args), **{k: widen(v) for k, v in kwargs.items()})
-        return result.to(x.dtype) if x.is_floating_point() else result
+        return in_precision(result, x.dtype) if x.is_floating_point() or x.is_complex() else result
 
     return cast(Method, wrapper)

@@ -12,7 +12,8 @@ METRICS = {"scale-invariant": -1, "euclidean": 0, "preconditioned": 1}
 RETRACTIONS = ["qr", "polar", "cayley"]
 QUOTIENTS = [pytest.param(qt.manifolds.Quotient(metric=name), id=name) for name in METRICS]
 STIEFELS = [pytest.param(qt.manifolds.Stiefel(retraction=name), id=name) for name in RETRACTIONS]
-MANIFOLDS = QUOTIENTS + STIEFELS
+FRAMES = [*STIEFELS, pytest.param(qt.manifolds.Grassmann(), id="grassmann")]
+MANIFOLDS = QUOTIENTS + FRAMES
 OPTIMIZERS = [
     pytest.param(lambda params, **more: qt.optim.RiemannianSGD(params, 0.02, momentum=0.9, **more), id="sgd"),
     pytest.param(lambda params, **more: qt.optim.RiemannianAdam(params, 0.02, **more), id="adam"),
@@ -27,8 +28,16 @@ def close(actual, expected, tolerance=None, *, scale=None):
         tolerance = 300 * torch.finfo(actual.dtype).eps
     scale = max(float(expected.abs().max()), 1.0) if scale is None else float(scale)
     torch.testing.assert_close(
-        actual.cpu().double(), expected.cpu().double(), atol=tolerance * scale, rtol=0, check_stride=False
+        wide(actual.cpu()), wide(expected.cpu()), atol=tolerance * scale, rtol=0, check_stride=False
     )
+
+
+def wide(x):
+    return x.to(torch.promote_types(x.dtype, torch.float64))
+
+
+def is_quotient(manifold):
+    return isinstance(manifold, qt.manifolds.Quotient)
 
 
 def orthonormal(*shape):
@@ -43,8 +52,8 @@ def conditioned(*shape, condition):
 
 def drift(matrix):
     """How far from orthonormal the shorter side of a matrix is."""
-    matrix = matrix.detach().double()
-    gram = matrix.mT @ matrix if matrix.shape[-2] >= matrix.shape[-1] else matrix @ matrix.mT
+    matrix = wide(matrix.detach())
+    gram = matrix.mH @ matrix if matrix.shape[-2] >= matrix.shape[-1] else matrix @ matrix.mH
     return float((gram - torch.eye(gram.shape[-1], device=gram.device)).abs().max())
 
 
@@ -56,8 +65,7 @@ class Case:
     def draw(self, manifold, dtype, device, condition=3.0):
         """A point, two ambient vectors and an orthogonal p×p matrix."""
         torch.manual_seed(self.seed)
-        stiefel = isinstance(manifold, qt.manifolds.Stiefel)
-        x = conditioned(*self.shape, condition=1.0 if stiefel else condition)
+        x = conditioned(*self.shape, condition=condition if is_quotient(manifold) else 1.0)
         u, v = torch.randn(2, *self.shape, dtype=torch.float64)
         rotation = orthonormal(self.shape[-1], self.shape[-1])
         return [tensor.to(device, dtype) for tensor in (x, u, v, rotation)]

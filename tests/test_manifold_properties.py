@@ -3,7 +3,7 @@
 import geoopt
 import pytest
 import torch
-from helpers import MANIFOLDS, METRICS, QUOTIENTS, STIEFELS, Case, cases, close, drift
+from helpers import FRAMES, MANIFOLDS, METRICS, QUOTIENTS, Case, cases, close, drift
 from hypothesis import example, given
 
 import quotorch as qt
@@ -158,7 +158,7 @@ class TestQuotient:
         assert manifold.egrad2rgrad(x, u).norm() <= 2 * u.norm() / torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize("manifold", STIEFELS)
+@pytest.mark.parametrize("manifold", FRAMES)
 @pytest.mark.parametrize("length", [1e-3, 1.0, 30.0, 1e4])
 @for_all_shapes
 def test_stiefel_steps_of_any_length_stay_orthonormal(manifold, dtype, device, length, case):

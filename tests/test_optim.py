@@ -4,7 +4,18 @@ import io
 import geoopt
 import pytest
 import torch
-from helpers import MANIFOLDS, OPTIMIZERS, QUOTIENTS, STIEFELS, close, conditioned, drift, orthonormal
+from helpers import (
+    FRAMES,
+    MANIFOLDS,
+    METRICS,
+    OPTIMIZERS,
+    QUOTIENTS,
+    close,
+    conditioned,
+    drift,
+    is_quotient,
+    orthonormal,
+)
 
 import quotorch as qt
 from quotorch.manifolds import Quotient, Stiefel
@@ -42,6 +53,30 @@ def feed(optimizer, gradients):
         optimizer.step()
 
 
+class Rule:
+    """The geometry of an update, as the docs state it."""
+
+    def __init__(self, manifold, projected=False):
+        self.manifold, self.projected = manifold, projected
+        self.free = is_quotient(manifold) and not projected
+
+    def gradient(self, x, euclidean):
+        if not self.free:
+            return (self.manifold.proju if self.projected else self.manifold.egrad2rgrad)(x, euclidean)
+        values, vectors = torch.linalg.eigh(x.mT @ x)
+        turned, values, exponent = euclidean @ vectors, values.unsqueeze(-2), METRICS[self.manifold.metric]
+        if exponent == 1:
+            values = values + torch.linalg.matrix_norm(turned / values.sqrt(), keepdim=True)
+        return turned / values**exponent @ vectors.mT
+
+    def project(self, x, u):
+        return u if self.free else self.manifold.proju(x, u)
+
+    def move(self, x, step, carried):
+        y = x + step if self.free else self.manifold.retr(x, step)
+        return y, carried @ (x.mT @ y) if isinstance(self.manifold, qt.manifolds.Grassmann) else carried
+
+
 def descend(optimizer, loss, steps):
     for _ in range(steps):
         optimizer.zero_grad()
@@ -76,15 +111,16 @@ def test_gradients_are_left_untouched(manifold, kind, options):
 @pytest.mark.parametrize("nesterov", [False, True])
 @pytest.mark.parametrize("shape", [(7, 3), (2, 4, 4)])
 def test_sgd_equals_a_plain_loop(manifold, gradient, nesterov, shape, dtype, device):
-    x = conditioned(*shape, condition=1.0 if isinstance(manifold, Stiefel) else 2.0).to(device, dtype)
+    x = conditioned(*shape, condition=2.0 if is_quotient(manifold) else 1.0).to(device, dtype)
     gradients = torch.randn(6, *shape, dtype=dtype, device=device)
     point = parameter(x, manifold)
     feed(RiemannianSGD([point], lr=0.004, momentum=0.9, nesterov=nesterov, gradient=gradient), gradients)
-    velocity = torch.zeros_like(x)
+    velocity, rule = torch.zeros_like(x), Rule(manifold, projected=gradient == "projected")
     for euclidean in gradients:
-        tangent = (manifold.egrad2rgrad if gradient == "riemannian" else manifold.proju)(x, euclidean)
-        velocity = 0.9 * manifold.proju(x, velocity) + tangent
-        x = manifold.retr(x, -0.004 * (tangent + 0.9 * velocity if nesterov else velocity))
+        tangent = rule.gradient(x, euclidean)
+        velocity = 0.9 * velocity + tangent
+        x, velocity = rule.move(x, -0.004 * (tangent + 0.9 * velocity if nesterov else velocity), velocity)
+        velocity = rule.project(x, velocity)
     close(point, x)
 
 
@@ -95,9 +131,9 @@ def test_adaptive_steps_equal_a_plain_loop(manifold, kind, device):
     gradients = torch.randn(6, 7, 3, dtype=torch.float64, device=device)
     point = parameter(x, manifold)
     feed(kind([point], lr=0.01), gradients)
-    mean, square = torch.zeros_like(x), 0
+    mean, square, rule = torch.zeros_like(x), 0, Rule(manifold)
     for step, euclidean in enumerate(gradients, 1):
-        tangent = manifold.egrad2rgrad(x, euclidean)
+        tangent = rule.gradient(x, euclidean)
         rows = tangent.square().mean(1, keepdim=True)
         if kind is RiemannianAdam:
             mean, square = 0.9 * mean + 0.1 * tangent, 0.999 * square + 0.001 * rows
@@ -105,7 +141,7 @@ def test_adaptive_steps_equal_a_plain_loop(manifold, kind, device):
         else:
             square = 0.99 * square + 0.01 * rows
             direction = tangent / (square.sqrt() + 1e-8)
-        x = manifold.retr(x, -0.01 * manifold.proju(x, direction))
+        x, mean = rule.move(x, -0.01 * rule.project(x, direction), mean)
     close(point, x)
 
 
@@ -120,7 +156,7 @@ def test_training_from_any_representative_gives_the_same_metric(manifold, kind, 
         descend(
             kind([x], lr=0.002, **options),
             lambda x=x: sign * (x @ x.T - target @ target.T).square().sum(),
-            25,
+            40,
         )
         results.append(x @ x.T)
     close(*results, 1e-10)
@@ -162,14 +198,14 @@ def test_adaptive_steps_are_as_long_as_torchs(manifold, kind):
     assert 0.9 < (ours - start).norm() / (theirs - start).norm() < 1.1
 
 
-@pytest.mark.parametrize("manifold", STIEFELS)
+@pytest.mark.parametrize("manifold", FRAMES)
 def test_5000_float32_steps_do_not_drift(manifold, device):
     x = parameter(orthonormal(64, 16).float().to(device), manifold)
     feed(RiemannianSGD([x], lr=0.01, momentum=0.9), torch.randn(5000, 64, 16))
     assert drift(x) < 1e-5
 
 
-@pytest.mark.parametrize("manifold", STIEFELS)
+@pytest.mark.parametrize("manifold", FRAMES)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_an_off_manifold_start_acts_as_its_nearest_point(manifold, optimizer):
     start, *gradients = torch.randn(4, 8, 3)
@@ -178,7 +214,7 @@ def test_an_off_manifold_start_acts_as_its_nearest_point(manifold, optimizer):
     close(off, on)
 
 
-@pytest.mark.parametrize("manifold", STIEFELS)
+@pytest.mark.parametrize("manifold", FRAMES)
 def test_a_point_spoiled_between_steps_and_a_huge_step_both_recover(manifold):
     x = parameter(orthonormal(30, 6).float(), manifold)
     optimizer = RiemannianSGD([x], lr=0.1, momentum=0.9)
@@ -264,7 +300,8 @@ def test_resume_is_exact(kind, options, storage, device):
 def test_steps_below_bfloat16_resolution_add_up(manifold):
     start, gradients = orthonormal(32, 4).float(), torch.randn(32, 4).bfloat16().expand(300, -1, -1)
     narrow, wide = parameter(start.bfloat16(), manifold), parameter(start, manifold)
-    feed(RiemannianSGD([narrow, wide], lr=1e-4), gradients)
+    lr = 1e-4 * (1 + gradients[0].norm().item() * is_quotient(manifold))  # what the damping takes
+    feed(RiemannianSGD([narrow, wide], lr=lr), gradients)
     assert (narrow - wide).norm() < 0.05 * (wide - start).norm()
 
 

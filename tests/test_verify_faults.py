@@ -1,6 +1,7 @@
 """`check_manifold` catches each fault that is planted in a manifold."""
 
 import math
+import types
 
 import geoopt
 import pytest
@@ -8,6 +9,7 @@ import torch
 from test_verify_manifolds import Globe, Grassmann, check, faulty
 
 from quotorch.manifolds import Quotient, Stiefel
+from quotorch.manifolds._damping import damped_gradient
 from quotorch.manifolds._weights import WeightManifold
 from quotorch.optim._stepper import GeooptStepper
 
@@ -106,6 +108,10 @@ def _never_retracts(self, direction, length, *carried):
     self.x.add_(direction * length)
 
 
+def _half_damped(self, u, decay=0.0):
+    return 2 * damped_gradient(self.x, u / 2) + decay * self.x
+
+
 def _forgets_momentum(self, direction, length, *carried):
     self.x.add_(direction * length)
     for vector in carried:
@@ -121,11 +127,37 @@ def _forgets_momentum(self, direction, length, *carried):
         (Stiefel, {"project_": lambda _, u: u}, "stepper gradient"),
         (Stiefel, {"project_": lambda self, u: Stiefel().proju(self.x, u)}, "stepper gradient"),
         (Quotient, {"gradient": lambda _, u, **options: u}, "stepper gradient"),
+        (Quotient, {"free_gradient": lambda own, u, decay=0.0: u + decay * own.x}, "stepper free gradient"),
+        (Quotient, {"free_gradient": _half_damped}, "stepper free gradient"),
+        (Quotient, {"free_gradient": lambda own, u, **_: damped_gradient(own.x, u)}, "stepper free gradient"),
         (Stiefel, {"mean_square": lambda _, u: -u * u}, "stepper mean square"),
     ],
 )
 def test_a_faulty_stepper_is_caught(base, methods, name, dtype):
     assert name in check(with_stepper(base, **methods), dtype=dtype).failures
+
+
+def projecting():
+    """A quotient whose every step is projected, as it has no `free_gradient`."""
+
+    def stepper(self, x):
+        own = Quotient.stepper(self, x)
+        names = ("gradient", "project_", "mean_square", "move_")
+        return types.SimpleNamespace(**{name: getattr(own, name) for name in names})
+
+    return faulty(Quotient, stepper=stepper)
+
+
+@pytest.mark.parametrize("shape", [(20, 4), (5, 3)])
+def test_the_exact_projected_rule_is_right_in_every_check_but_explodes_at_rank_loss(shape, dtype):
+    report = check(projecting(), shape, dtype=dtype)
+    assert report.failures == ["rank loss"]
+    assert report["rank loss"].residual > 100 * report["rank loss"].tolerance
+
+
+def test_an_undamped_gradient_explodes_at_rank_loss_though_nothing_is_projected(dtype):
+    manifold = with_stepper(Quotient, free_gradient=lambda self, u, decay=0.0: self.gradient(u, decay=decay))
+    assert check(manifold, dtype=dtype).failures == ["rank loss"]
 
 
 def test_a_layers_weight_is_checked_with_its_bases_stepper():

@@ -7,7 +7,7 @@ import geoopt
 import pytest
 import torch
 from conftest import needs_cuda
-from helpers import METRICS, OPTIMIZERS, QUOTIENTS, close, conditioned, drift, orthonormal
+from helpers import METRICS, OPTIMIZERS, QUOTIENTS, close, conditioned, drift, is_quotient, orthonormal
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -19,6 +19,7 @@ STEPPING = [
     *QUOTIENTS,
     pytest.param(Stiefel(), id="qr"),
     pytest.param(Stiefel(retraction="cayley"), id="cayley"),
+    pytest.param(qt.manifolds.Grassmann(), id="grassmann"),
 ]
 LABELS = torch.arange(12) // 3
 LOSSES = {
@@ -61,8 +62,8 @@ def stepped(start, manifold, build, gradients, wrap=lambda step: step):
 @pytest.mark.parametrize("build", OPTIMIZERS)
 @pytest.mark.parametrize("shape", [(9, 4), (2, 5, 5), (6, 1)])
 def test_steps_equal_those_that_read_values(manifold, build, shape, dtype, as_on_a_gpu):
-    start = conditioned(*shape, condition=1.0 if isinstance(manifold, Stiefel) else 4.0).to(dtype)
-    start = start if isinstance(manifold, Stiefel) else 2 * start  # well clear of rank loss
+    start = conditioned(*shape, condition=4.0 if is_quotient(manifold) else 1.0).to(dtype)
+    start = 2 * start if is_quotient(manifold) else start  # well clear of rank loss
     gradients = 0.01 * torch.randn(5, *shape, dtype=dtype)
     expected = stepped(start, manifold, build, gradients)
     as_on_a_gpu()
@@ -78,6 +79,7 @@ def test_the_quotient_projects_at_an_ill_conditioned_point_and_stays_finite_with
     for flat in (torch.ones(20, 6), torch.zeros(20, 6), torch.ones(20, 6).double()):
         stepper = manifold.stepper(flat)
         assert stepper.project_(stepper.gradient(u.to(flat, copy=True))).isfinite().all()
+        assert stepper.free_gradient(u.to(flat)).isfinite().all()
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -91,6 +93,19 @@ def test_the_damping_spares_a_float32_point_short_of_rank_loss(metric, as_on_a_g
     as_on_a_gpu()
     stepper = manifold.stepper(x)
     assert torch.dist(stepper.project_(stepper.gradient(u.clone())), expected) < 2e-3 * expected.norm()
+
+
+def test_a_fit_of_lower_rank_stays_converged(dtype, as_on_a_gpu):
+    as_on_a_gpu()
+    factor = torch.randn(16, 2, dtype=dtype) / 4
+    point = geoopt.ManifoldParameter(torch.randn(16, 6, dtype=dtype) / 4, manifold=Quotient())
+    optimizer, losses = qt.optim.RiemannianSGD([point], lr=0.05, momentum=0.9), []
+    for _ in range(600):
+        residual = (point @ point.T - factor @ factor.T).detach()
+        point.grad = residual @ point.detach()
+        losses.append(residual.square().sum() / 4)
+        optimizer.step()
+    assert max(losses[300:]) < 1e-10
 
 
 class Recording(TorchDispatchMode):

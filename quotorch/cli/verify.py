@@ -8,7 +8,7 @@ import torch
 
 from quotorch._errors import UserError
 from quotorch.cli.options import check_suffix
-from quotorch.manifolds import Quotient, Stiefel
+from quotorch.manifolds import Grassmann, Quotient, SpecialOrthogonal, Stiefel
 from quotorch.verify import check_manifold
 
 _SHAPE = (20, 4)
@@ -25,21 +25,23 @@ _RETRACTION_ORDERS = {"qr": 1, "polar": 2, "cayley": 1}
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def verify(device: str, dtype: str, seed: int, plot: Path | None, as_json: bool) -> None:
-    """Check the geometry of every metric and retraction. The exit status is 1 if a check fails."""
+    """Check the geometry of every manifold, metric and retraction. The exit status is 1 if a check fails."""
     precision = getattr(torch, dtype)
     _require(device, precision)
     if plot is not None:
         check_suffix("--plot", plot, ".png", ".pdf", ".svg")
         plot.parent.mkdir(parents=True, exist_ok=True)
     cases = [
-        *((Quotient(metric=name), 1) for name in _METRICS),
-        *((Stiefel(retraction=name), order) for name, order in _RETRACTION_ORDERS.items()),
+        *((Quotient(metric=name), _SHAPE, precision, 1) for name in _METRICS),
+        *((Stiefel(retraction=name), _SHAPE, precision, order) for name, order in _RETRACTION_ORDERS.items()),
+        (Grassmann(), _SHAPE, precision, 2),
+        (SpecialOrthogonal(), (4, 4), precision, 1),
+        (Stiefel(), _SHAPE, precision.to_complex(), 1),
+        (Grassmann(), _SHAPE, precision.to_complex(), 2),
     ]
     reports = []
-    for manifold, order in cases:
-        reports.append(
-            check_manifold(manifold, _SHAPE, dtype=precision, device=device, seed=seed, order=order)
-        )
+    for manifold, shape, kind, order in cases:
+        reports.append(check_manifold(manifold, shape, dtype=kind, device=device, seed=seed, order=order))
         if not as_json:
             click.echo(f"{reports[-1]}\n")
     if plot is not None:

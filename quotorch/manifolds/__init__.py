@@ -1,6 +1,8 @@
-"""The two geometries of an embedding layer, as geoopt manifolds of (..., n, p) matrices."""
+"""Geometries of (..., n, p) matrices, as geoopt manifolds."""
 
+from quotorch.manifolds._grassmann import Grassmann
 from quotorch.manifolds._quotient import Quotient
+from quotorch.manifolds._rotations import SpecialOrthogonal
 from quotorch.manifolds._stiefel import Stiefel
 
-__all__ = ["Quotient", "Stiefel"]
+__all__ = ["Grassmann", "Quotient", "SpecialOrthogonal", "Stiefel"]

@@ -25,11 +25,10 @@ class Gram:
 
     def __init__(self, x: Tensor, *, differentiable: bool) -> None:
         point = x.detach()
-        values, vectors = _eigh_of_gram(point)
+        values, vectors = eigh_of_gram(point)
         limits = torch.finfo(x.dtype)
         if not (values[..., 0] * FLOAT32_CONDITION > values[..., -1]).all():
-            if x.dtype != torch.float64:
-                values, vectors = _eigh_of_gram(widest(point))
+            values, vectors = _eigh_by_svd(point) if x.dtype == torch.float64 else eigh_of_gram(widest(point))
             _warn_of_damping(values, limits.eps)
         scale = values[..., -1:].clamp_min(limits.tiny**0.5)
         self.values = (values / scale).clamp_min(limits.eps).to(x.dtype).unsqueeze(-2)
@@ -84,6 +83,12 @@ def _power(matrix: Tensor, exponent: int) -> Tensor:
     return matrix if exponent == 1 else torch.linalg.inv_ex(matrix).inverse
 
 
-def _eigh_of_gram(x: Tensor) -> tuple[Tensor, Tensor]:
+def eigh_of_gram(x: Tensor) -> tuple[Tensor, Tensor]:
     # eigh raises on NaN. A diverged point should give NaN through x, as any torch operation does.
     return torch.linalg.eigh((x.mT @ x).nan_to_num_(0.0, 0.0, 0.0))
+
+
+def _eigh_by_svd(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Slower, but it loses digits as L's condition number does, and not as its square."""
+    _, singular, right = torch.linalg.svd(x.nan_to_num(0.0, 0.0, 0.0), full_matrices=False)
+    return singular.flip(-1).square(), right.mT.flip(-1)

@@ -9,7 +9,7 @@ _LONGEST_SUM = 8192
 
 
 def sym(a: Tensor) -> Tensor:
-    return (a + a.mT) / 2
+    return (a + a.mH) / 2
 
 
 def identity_like(a: Tensor) -> Tensor:
@@ -30,31 +30,51 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 def gram_of(y: Tensor) -> Tensor:
     if y.shape[-2] <= _LONGEST_SUM:
-        return product(y.mT, y)
-    return torch.stack([rows.mT @ rows for rows in y.split(_LONGEST_SUM, -2)]).sum(0)
+        return product(y.mH, y)
+    return torch.stack([rows.mH @ rows for rows in y.split(_LONGEST_SUM, -2)]).sum(0)
 
 
-def polar_factor(y: Tensor) -> Tensor:
-    """The matrix with orthonormal columns nearest to y: UVᵀ of y = USVᵀ.
+def inverse_cholesky_factor(gram: Tensor, identity: Tensor) -> tuple[Tensor, Tensor]:
+    """The R⁻¹ of gram = RᴴR, and a code that is zero where the factorization succeeded."""
+    r, failed = torch.linalg.cholesky_ex(gram, upper=True)
+    return torch.linalg.solve_triangular(r, identity, upper=True, left=False), failed
+
+
+def angles(sines: Tensor, cosines: Tensor) -> Tensor:
+    """The angles whose sines and cosines are the two matrices' singular values. Either alone loses digits."""
+    return torch.atan2(torch.linalg.svdvals(sines).flip(-1), torch.linalg.svdvals(cosines))
+
+
+def polar_factor(y: Tensor, *, rotation: bool = False) -> Tensor:
+    """The matrix with orthonormal columns nearest to y: UVᴴ of y = USVᴴ.
+
+    With ``rotation``, it is the nearest of determinant +1: where UVᵀ reflects, the weakest pair changes sign.
 
     The SVD's own derivative divides by sᵢ² − sⱼ², which is zero at every orthonormal matrix.
     So the SVD is a constant here, and derivatives flow through corrections that are zero in value.
     """
     finite = y.isfinite().all(dim=(-2, -1), keepdim=True)
     u, s, vh = torch.linalg.svd(torch.where(finite, y.detach(), 0), full_matrices=False)
+    if rotation:
+        signs = torch.cat([torch.ones_like(s[..., 1:]), torch.linalg.slogdet(u @ vh).sign.unsqueeze(-1)], -1)
+        u = u * signs.unsqueeze(-2)
     polar = torch.where(finite, u @ vh, torch.nan)
     if not is_differentiated(y):
         return polar
     limits = torch.finfo(s.dtype)
     s = torch.maximum(s, limits.eps * s[..., :1]).clamp_min(limits.tiny**0.5).unsqueeze(-2)
-    q, turned = u, y @ vh.mT
-    for _ in range(2):  # Newton steps towards y = qH with H symmetric: each makes one more derivative exact
-        inside = q.mT @ turned
-        step = q @ ((inside - inside.mT) / (s + s.mT))
+    if rotation:
+        s = s * signs.unsqueeze(-2)
+    sums = s + s.mT
+    sums = torch.where(sums == 0, torch.inf, sums)  # a tie between rotations has no derivative
+    q, turned = u, y @ vh.mH
+    for _ in range(2):  # Newton steps towards y = qH with H Hermitian: each makes one more derivative exact
+        inside = q.mH @ turned
+        step = q @ ((inside - inside.mH) / sums)
         if u.shape[-2] > u.shape[-1]:
             step = step + (turned - q @ inside) / s
         q = q + (step - step.detach())
-        q = 1.5 * q - 0.5 * q @ (q.mT @ q)
+        q = 1.5 * q - 0.5 * q @ (q.mH @ q)
     return polar + (q - q.detach()) @ vh
 
 

@@ -4,6 +4,7 @@ With G = LᵀL the metrics are g(ξ, ζ) = tr(Gᵃ ξᵀζ). Vertical vectors L�
 ζ is horizontal when Gᵃ ζᵀL is symmetric, and horizontal vectors stand for the tangent space.
 Sources: Roy et al. (2019) for a = −1; Massart and Absil (2020) for a = 0.
 The manifold is open: the geometry ends where L loses rank, and `Gram` damps it near there.
+The optimizers step by a rule that needs no rank at all: see `_damping`.
 """
 
 import torch
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from quotorch._checks import check_choice
 from quotorch._precision import in_working_precision, widest
+from quotorch.manifolds._damping import damped_gradient, times
 from quotorch.manifolds._gram import Gram
-from quotorch.manifolds._linalg import add_product_, polar_factor
+from quotorch.manifolds._linalg import add_product_, gram_of, polar_factor
 from quotorch.manifolds._matrix import TallMatrices, Verdict, rounding_allowance
-from quotorch.manifolds._solvers import solver_at
+from quotorch.manifolds._quotient_chart import PreconditionedChart, QuotientChart, ScaleInvariantChart
+from quotorch.manifolds._solvers import Solver, solver_at
 
 _EXPONENTS = {"preconditioned": 1, "scale-invariant": -1, "euclidean": 0}
 
@@ -103,6 +106,11 @@ class Quotient(TallMatrices):
         """The in-place geometry of one optimizer step from ``x``."""
         return _QuotientStepper(x, self._exponent)
 
+    def _chart(self, x: Tensor, euclidean: Tensor, previous: PreconditionedChart | None) -> QuotientChart:
+        if self._exponent == 1:
+            return PreconditionedChart(x, euclidean, previous)
+        return (QuotientChart if self._exponent == 0 else ScaleInvariantChart)(x, euclidean)
+
     def _times_gram_power(self, x: Tensor, u: Tensor, exponent: int) -> Tensor:
         self._assert_check_shape(x.shape, "x")
         if exponent == 0:
@@ -137,24 +145,29 @@ class Quotient(TallMatrices):
 
 
 class _QuotientStepper:
-    """One factorization of G serves the gradient and every projection of a step."""
+    """The optimizers follow `free_gradient`. Only the paper's printed update projects."""
 
     def __init__(self, x: Tensor, exponent: int) -> None:
         self.x = x
         self.exponent = exponent
-        self.gram = solver_at(x, exponent)
+        self._solver: Solver | None = None
+
+    def free_gradient(self, euclidean: Tensor, *, decay: float = 0.0) -> Tensor:
+        """Near rank loss a projection explodes, and the vertical part that it removes only rotates L."""
+        gradient = euclidean
+        if self.exponent == 1:
+            gradient = damped_gradient(self.x, euclidean)
+        elif self.exponent == -1:
+            gradient = times(euclidean, gram_of(self.x))
+        return self._decayed(gradient, decay)
 
     def gradient(self, euclidean: Tensor, *, decay: float = 0.0, projected: bool = False) -> Tensor:
-        gradient = euclidean
         if not projected and self.exponent != 0:
-            power = self.gram.power(-self.exponent)
-            # Keep torch's (out, in) layout: adding across layouts is slow.
-            gradient = (power @ euclidean.mT).mT if euclidean.stride(-2) == 1 else euclidean @ power
-        # Decay skips the metric: x is horizontal already, and xG⁻¹ would explode as x shrinks.
-        return gradient.add(self.x, alpha=decay) if decay else gradient
+            euclidean = times(euclidean, self._gram().power(-self.exponent))
+        return self._decayed(euclidean, decay)
 
     def project_(self, u: Tensor) -> Tensor:
-        return add_product_(u, self.x, self.gram.rotation(self.x.mT @ u, self.exponent))
+        return add_product_(u, self.x, self._gram().rotation(self.x.mT @ u, self.exponent))
 
     def mean_square(self, u: Tensor) -> Tensor:
         return (u * u).mean(-1, keepdim=True)
@@ -163,3 +176,12 @@ class _QuotientStepper:
         if isinstance(length, Tensor):
             direction, length = direction * length, 1.0
         self.x.add_(direction, alpha=length)
+
+    def _decayed(self, gradient: Tensor, decay: float) -> Tensor:
+        # Decay skips the metric: x is horizontal already, and xG⁻¹ would explode as x shrinks.
+        return gradient.add(self.x, alpha=decay) if decay else gradient
+
+    def _gram(self) -> Solver:
+        if self._solver is None:
+            self._solver = solver_at(self.x, self.exponent)
+        return self._solver

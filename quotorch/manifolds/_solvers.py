@@ -1,20 +1,32 @@
-"""The quotient's p×p algebra for one step, without an eigendecomposition where that is slow or stalls.
+"""The quotient's p×p algebra for a projected step, without eigenvalues where they are slow or stall."""
 
-Each solver has `Gram`'s two methods: ``power(exponent)`` and ``rotation(overlap, exponent)``.
-"""
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from quotorch._device import products_are_exact, reads_are_free
 from quotorch.manifolds._gram import FLOAT32_CONDITION, Gram
-from quotorch.manifolds._linalg import gram_of, identity_like
+from quotorch.manifolds._linalg import gram_of, identity_like, inverse_cholesky_factor
 
 _DOUBLINGS = 20  # enough for a condition number of A of 10¹⁰. Weaker directions are damped.
 
 
-def solver_at(x: Tensor, exponent: int) -> "Gram | _Inverse | _Doubling":
-    if not (reads_are_free(x) and products_are_exact(x)):
+class Solver(Protocol):
+    """`Gram`'s two methods."""
+
+    def power(self, exponent: int) -> Tensor: ...
+
+    def rotation(self, overlap: Tensor, exponent: int) -> Tensor: ...
+
+
+def may_try_in_own_dtype(x: Tensor) -> bool:
+    """Whether a step may compute in x's dtype first, and read whether that was accurate enough."""
+    return reads_are_free(x) and products_are_exact(x)
+
+
+def solver_at(x: Tensor, exponent: int) -> Solver:
+    if not may_try_in_own_dtype(x):
         return _Doubling(x)
     if exponent == 1:
         gram = gram_of(x)
@@ -27,8 +39,7 @@ def solver_at(x: Tensor, exponent: int) -> "Gram | _Inverse | _Doubling":
 
 def _inverse(gram: Tensor) -> tuple[Tensor, Tensor]:
     """Of a positive definite matrix, and whether that failed."""
-    r, failed = torch.linalg.cholesky_ex(gram, upper=True)
-    half = torch.linalg.solve_triangular(r, identity_like(r), upper=True, left=False)
+    half, failed = inverse_cholesky_factor(gram, identity_like(gram))
     return half @ half.mT, failed
 
 

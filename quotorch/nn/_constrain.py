@@ -10,7 +10,8 @@ from torch.nn.modules.conv import _ConvNd
 
 from quotorch._precision import widest, working_dtype
 from quotorch._sharding import whole, write_
-from quotorch.manifolds import Quotient, Stiefel
+from quotorch.manifolds import Grassmann, Quotient, Stiefel
+from quotorch.manifolds._orthonormal import Orthonormal
 from quotorch.manifolds._weights import WeightManifold
 from quotorch.nn._ownership import disown, own
 
@@ -25,7 +26,7 @@ def constrain(module: AnyModule, manifold: geoopt.Manifold, *, name: str = "weig
 
     The weight keeps its shape, its ``state_dict`` key and its ties. Its matrix is its first
     dimension by all the others, one for each group of a convolution, and one each for the query,
-    key and value in attention's ``in_proj_weight``. Stiefel makes the shorter side orthonormal.
+    key and value in attention's ``in_proj_weight``. Stiefel and Grassmann make the shorter side orthonormal.
 
     Args:
         name: the parameter, which may lie deeper, as in ``"encoder.fc.weight"``.
@@ -81,6 +82,8 @@ def layout_of(module: nn.Module, name: str, manifold: geoopt.Manifold, label: st
         raise ValueError(
             f"{label} is rescaled in place by max_norm, which breaks a constraint: drop max_norm"
         )
+    if getattr(module, name).is_complex() and not isinstance(manifold, Stiefel | Grassmann):
+        raise ValueError(f"{label} is complex, and {manifold} is not: use quotorch's Stiefel or Grassmann")
     transposed = None
     if isinstance(manifold, Quotient):
         transposed = _quotient_side(module, shape[0] // groups, shape[1:].numel(), label)
@@ -118,9 +121,9 @@ def _find(module: nn.Module, path: str, leaf: str) -> tuple[nn.Module, nn.Parame
         )
     if nn.parameter.is_lazy(weight):
         raise ValueError(f"{type(owner).__name__} has no shape yet: run one forward pass first")
-    if not weight.is_floating_point():
+    if not (weight.is_floating_point() or weight.is_complex()):
         raise ValueError(
-            f"{describe(owner, leaf)} has dtype {weight.dtype}: constrain a real floating-point weight"
+            f"{describe(owner, leaf)} has dtype {weight.dtype}: constrain a floating-point weight"
         )
     return owner, weight
 
@@ -132,7 +135,8 @@ def _move_to_nearest_point(weight: Tensor, layout: WeightManifold) -> None:
         return
     try:
         # In float64, a pretrained layer's nearly dead filters still have a direction.
-        wide = widest(point) if isinstance(layout.base, Stiefel) else point.to(working_dtype(point.dtype))
+        ours = isinstance(layout.base, Orthonormal)
+        wide = widest(point) if ours else point.to(working_dtype(point.dtype))
         point = layout.projx(wide).to(point.dtype)
         fits, reason = layout.check_point_on_manifold(point, explain=True)
     except (ValueError, RuntimeError) as error:

@@ -33,7 +33,7 @@ class _Average:
 
     @torch.no_grad()
     def __call__(self, average: Tensor, current: Tensor, count: Tensor | int) -> Tensor:
-        if not average.is_floating_point():
+        if not (average.is_floating_point() or average.is_complex()):
             return current
         if int(count) != self.count:  # once an update: the model's parameters may have been replaced
             self.count = int(count)

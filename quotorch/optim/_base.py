@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from quotorch._checks import check_positive
-from quotorch._precision import no_autocast, working_dtype
+from quotorch._precision import in_precision, no_autocast, working_dtype
 from quotorch.optim._point import Point
 from quotorch.optim._stack import Plan, Stack
 
@@ -145,8 +145,8 @@ class Riemannian(torch.optim.Optimizer):
             if _has_manifold(parameter):
                 for name, saved in state_dict["state"].get(index, {}).items():
                     if name != "step" and isinstance(saved, Tensor):
-                        dtype = working_dtype(parameter.dtype)
-                        self.state[parameter][name] = saved.to(parameter.device, dtype, copy=True)
+                        value = in_precision(saved, working_dtype(parameter.dtype))
+                        self.state[parameter][name] = value.to(parameter.device, copy=True)
 
 
 _watched_step = torch.optim.Optimizer.profile_hook_step(Riemannian._step)

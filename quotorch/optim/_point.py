@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from quotorch._device import reads_are_free
+from quotorch._precision import in_precision
 from quotorch._sharding import is_sharded, whole, write_
 from quotorch.optim._stepper import stepper_at
 
@@ -31,7 +32,7 @@ class Point:
         self._narrow = parameter.itemsize < 4
         if self._narrow:
             self.x += self.vector("rounding")
-        self.stepper = stepper_at(self.manifold, self.x)
+        self.stepper = stepper_at(self.manifold, self.x, projected=group.get("gradient") == "projected")
 
     def vector(self, name: str) -> Tensor:
         """A vector of the optimizer's state, zero at first. It is stored in the parameter's shape."""
@@ -45,8 +46,11 @@ class Point:
         """A second moment of the optimizer's state, zero at first."""
         if name not in self.state:
             self.state[name] = torch.zeros_like(like)
-        elif self.state[name].shape != like.shape:  # from torch's optimizer, which has one for each entry
+        elif self.state[name].shape != like.shape or self.state[name].is_complex():
+            # From torch's optimizer, which has one for each entry.
             entries = self._as_matrix(self.state[name])
+            if entries.is_complex():  # the moments of the real and of the imaginary parts
+                entries = (entries.real + entries.imag) / 2
             self.state[name] = entries.sum_to_size(like.shape) * (like.numel() / entries.numel())
         return self.state[name]
 
@@ -57,7 +61,7 @@ class Point:
             self.state["step"] = torch.zeros((), dtype=torch.float32, device=device)
         step = self.state["step"].add_(1)
         if not reads_are_free(step):
-            return step.to(self.x.dtype)
+            return in_precision(step, self.x.dtype)
         if self.x.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "a CUDA graph would freeze the step count: build the optimizer with capturable=True"

@@ -26,6 +26,37 @@ class Stepper(Protocol):
         """Retract x along length · direction, in place, and take ``carried`` along."""
 
 
+class FreeStepper(Stepper, Protocol):
+    """A stepper of a quotient whose points may move in any direction of the ambient space."""
+
+    def free_gradient(self, euclidean: Tensor, *, decay: float = 0.0) -> Tensor:
+        """The metric's gradient, damped or not, with weight decay. It may be the argument itself.
+
+        An update that follows it never calls `project_`.
+        """
+
+
+class _Unprojected:
+    """A `FreeStepper` as the updates use it."""
+
+    def __init__(self, stepper: FreeStepper) -> None:
+        self.stepper = stepper
+
+    def gradient(self, euclidean: Tensor, *, decay: float = 0.0, projected: bool = False) -> Tensor:
+        if projected:
+            return self.stepper.gradient(euclidean, decay=decay, projected=True)
+        return self.stepper.free_gradient(euclidean, decay=decay)
+
+    def project_(self, u: Tensor) -> Tensor:
+        return u
+
+    def mean_square(self, u: Tensor) -> Tensor:
+        return self.stepper.mean_square(u)
+
+    def move_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
+        self.stepper.move_(direction, length, *carried)
+
+
 class GeooptStepper:
     """Any geoopt manifold. Vectors are transported as the point moves, so they stay tangent."""
 
@@ -53,6 +84,10 @@ class GeooptStepper:
         self.x.copy_(self.manifold.retr(self.x, step) if y is None else y)
 
 
-def stepper_at(manifold: geoopt.Manifold, x: Tensor) -> Stepper:
+def stepper_at(manifold: geoopt.Manifold, x: Tensor, *, projected: bool = False) -> Stepper:
+    """With ``projected``, for the paper's printed update, which projects even where it need not."""
     # Looked up on the class: geoopt's Scaled forwards attributes to its base, whose metric is not its own.
-    return manifold.stepper(x) if hasattr(type(manifold), "stepper") else GeooptStepper(manifold, x)
+    if not hasattr(type(manifold), "stepper"):
+        return GeooptStepper(manifold, x)
+    stepper = manifold.stepper(x)
+    return _Unprojected(stepper) if hasattr(stepper, "free_gradient") and not projected else stepper

@@ -11,6 +11,7 @@ from quotorch.verify._slope import Curve
 
 # A wrong term takes a whole 1 from a Taylor slope.
 SLOPE_TOLERANCE = 0.3
+CHECKED_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 class SkipError(Exception):
@@ -51,7 +52,7 @@ def tolerance_for(dtype: torch.dtype, chosen: float | None) -> float:
     if chosen is not None:
         check_positive("tolerance", chosen)
         return chosen
-    return {torch.float64: 1e-9, torch.float32: 1e-4}.get(dtype, 2 * torch.finfo(dtype).eps)
+    return {torch.float64: 1e-9, torch.float32: 1e-4}.get(dtype.to_real(), 2 * torch.finfo(dtype).eps)
 
 
 def worst(measures: Iterable[Measure]) -> Measure:

@@ -51,16 +51,25 @@ def check_gradient(
             constrained weight is checked, or each trainable parameter if none is constrained.
         manifold: by default the weight's own, or else Euclidean space.
     """
-    if manifold is not None and not isinstance(manifold, geoopt.Manifold):
-        raise TypeError(f"manifold is {manifold!r}: give an instance of geoopt.Manifold")
     rows = []
-    for objective in objectives(subject, loss, weight, seed, _default_weights):
+    for objective in check_subjects(subject, loss, weight, manifold, seed):
         x = objective.x
         probe = Probe(manifold or objective.manifold or geoopt.Euclidean(), tolerance_for(x.dtype, None))
-        objective.value(x)  # outside the check, so that an error in the user's call keeps its traceback
         with seeded(seed + 1, x.device), torch.no_grad():  # directions unlike the loss's own draws
             rows.append(run_check(objective.name, partial(_taylor_test, probe, objective), probe.tolerance))
     return Report(f"{type(subject).__name__}: gradient of the loss", tuple(rows))
+
+
+def check_subjects(
+    subject: Module | Tensor, loss: Loss, weight: Module | str | None, manifold: object, seed: int
+) -> list[Objective]:
+    """The weights whose derivatives are checked."""
+    if manifold is not None and not isinstance(manifold, geoopt.Manifold):
+        raise TypeError(f"manifold is {manifold!r}: give an instance of geoopt.Manifold")
+    found = objectives(subject, loss, weight, seed, _default_weights)
+    for objective in found:  # outside any check, so that an error in the user's call keeps its traceback
+        objective.value(objective.x)
+    return found
 
 
 def _default_weights(model: Module) -> list[str]:
@@ -99,7 +108,7 @@ def _taylor_test(probe: Probe, objective: Objective) -> Measure:
 
     eps, fastest = torch.finfo(x.dtype).eps, float(abs(rates).max())
     noise = max(rounding_noise(error, eps * (size(x) or 1.0) / size(steps[0])), eps * abs(value))
-    advice = "try other data" if x.dtype == torch.float64 else "try float64, or other data"
+    advice = "try other data" if x.dtype.to_real() == torch.float64 else "try float64, or other data"
     if max(error(1.0), fastest) <= 1000 * noise:
         if max(error(1.0), fastest) <= 100 * eps * abs(value):
             raise SkipError("the loss hardly depends on this weight")

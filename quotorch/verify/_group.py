@@ -31,11 +31,11 @@ class Layout:
         return checked("proj_vertical", self.from_matrix(vertical), x)
 
     def rotate(self, x: Tensor, t: float) -> Tensor:
-        """The action of O(p), x ↦ x·exp(tΛ). It reflects too at t = 1, which no small step can."""
+        """The action of O(p) or U(p), x ↦ x·exp(tΛ). It reflects too at t = 1, which no small step can."""
         matrix = widest(self.to_matrix(x))
         p = matrix.shape[-1]
         noise = torch.randn(*matrix.shape[:-2], p, p, dtype=matrix.dtype, device=x.device)
-        turn = torch.linalg.matrix_exp((noise - noise.mT) * (t / p**0.5))
+        turn = torch.linalg.matrix_exp((noise - noise.mH) * (t / p**0.5))
         if t == 1:
             turn[..., 0] *= -1
         return self.from_matrix(matrix @ turn).to(x.dtype)
@@ -43,15 +43,15 @@ class Layout:
     def along_orbit(self, x: Tensor, u: Tensor) -> Tensor:
         """The xΛ nearest to ``u``, for a skew Λ (Sylvester). It owes nothing to the manifold's methods."""
         matrix = widest(self.to_matrix(x))
-        values, basis = torch.linalg.eigh(matrix.mT @ matrix)
-        overlap = basis.mT @ matrix.mT @ widest(self.to_matrix(u)) @ basis
-        skew = (overlap - overlap.mT) / (values[..., None] + values[..., None, :])
-        return self.from_matrix(matrix @ basis @ skew @ basis.mT).to(x.dtype)
+        values, basis = torch.linalg.eigh(matrix.mH @ matrix)
+        overlap = basis.mH @ matrix.mH @ widest(self.to_matrix(u)) @ basis
+        skew = (overlap - overlap.mH) / (values[..., None] + values[..., None, :])
+        return self.from_matrix(matrix @ basis @ skew @ basis.mH).to(x.dtype)
 
     def align(self, x: Tensor, target: Tensor) -> Tensor:
         """The xR nearest to ``target`` (Procrustes)."""
         matrix = widest(self.to_matrix(x))
-        u, _, vh = torch.linalg.svd(matrix.mT @ widest(self.to_matrix(target)))
+        u, _, vh = torch.linalg.svd(matrix.mH @ widest(self.to_matrix(target)))
         return self.from_matrix(matrix @ u @ vh).to(x.dtype)
 
 

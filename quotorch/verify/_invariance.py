@@ -110,9 +110,9 @@ def _vertical_share(x: Tensor, gradient: Tensor, layout: Layout, response: float
     matrix, gradient = widest(layout.to_matrix(x)), widest(layout.to_matrix(gradient))
     if matrix.shape[-1] == 1:
         raise SkipError("one output has no rotations")
-    overlap = matrix.mT @ gradient
+    overlap = matrix.mH @ gradient
     scale = float(torch.linalg.matrix_norm(matrix, 2).max()) * size(gradient)
     if not scale:
         raise SkipError("the weight is zero")
     # At a minimum the gradient is rounding noise, which points anywhere.
-    return Measure(size(overlap - overlap.mT) / 2 / max(scale, response))
+    return Measure(size(overlap - overlap.mH) / 2 / max(scale, response))

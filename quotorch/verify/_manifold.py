@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from quotorch._checks import check_choice, check_count
-from quotorch.verify import _motion, _quotient, _stepping, _tangent
-from quotorch.verify._check import Check, Measure, describe, run_check, tolerance_for, worst
+from quotorch.verify import _descent, _motion, _quotient, _stepping, _tangent
+from quotorch.verify._check import CHECKED_DTYPES, Check, Measure, describe, run_check, tolerance_for, worst
 from quotorch.verify._group import Action, Layout
 from quotorch.verify._points import first_point, membership, points_around
 from quotorch.verify._probe import Probe, name_of
@@ -39,10 +39,11 @@ def check_manifold(
     """Check that a manifold's methods make one consistent geometry, at points of the given shape.
 
     Args:
-        dtype: float32 or float64. By default that of ``point`` or of the manifold's own tensors,
-            or else float64. ``device`` is chosen likewise, or else is the CPU.
+        dtype: float32, float64, complex64 or complex128. By default that of ``point`` or of the
+            manifold's own tensors, or else float64.
+        device: chosen likewise, or else the CPU.
         point: where to check. By default `random` gives it, or `projx` if there is no `random`.
-        dimension: that of one point's tangent space. By default it is measured from `projx`.
+        dimension: that of one point's tangent space, in real numbers. By default it is measured from `projx`.
         group: what a quotient divides by. ``"orthogonal"`` is x ↦ xR, and ``"auto"`` chooses it if
             the manifold has a `proj_vertical`. A function ``group(x, t)`` applies to x a random
             element, about t from the identity; it is linear in x and smooth in t.
@@ -83,8 +84,10 @@ def check_manifold(
         "transport linearity": _motion.transport_linearity,
         "drift": drift,
         "stepper gradient": _stepping.stepper_gradient,
+        "stepper free gradient": _stepping.stepper_free_gradient,
         "stepper move": _stepping.stepper_move,
         "stepper mean square": _stepping.stepper_mean_square,
+        "rank loss": _descent.rank_loss,
         "group invariance": partial(_quotient.group_invariance, action=action, layout=layout),
         "horizontal vs vertical": partial(_quotient.horizontal_vertical, action=action, layout=layout),
     }
@@ -98,7 +101,7 @@ def check_manifold(
         points = points_around(probe, x)
         rows = []
         for name, check in checks.items():
-            at = points[-1:] if check in (rank, drift) else points  # the two slow checks
+            at = points[-1:] if check in (rank, drift, _descent.rank_loss) else points  # the slow checks
             rows.append(run_check(name, partial(_worst_at, at, check, probe), probe.tolerance))
     return Report(title, tuple(rows))
 
@@ -138,8 +141,8 @@ def _placed(
         point if point is not None else own[0] if own else torch.empty(0, dtype=torch.float64, device="cpu")
     )
     dtype, device = dtype or like.dtype, torch.device(device or like.device)
-    if dtype not in (torch.float32, torch.float64):
-        raise ValueError(f"dtype is {dtype!r}: give torch.float32 or torch.float64")
+    if dtype not in CHECKED_DTYPES:
+        raise ValueError(f"dtype is {dtype!r}: give torch.float32 or torch.float64, or their complex types")
     if device.type == "meta":
         raise ValueError("the meta device holds no numbers: check on the CPU")
     torch.empty(0, dtype=dtype, device=device)  # a missing device is no fault of the manifold

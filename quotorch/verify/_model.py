@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quotorch._precision import widest, working_dtype
+from quotorch._precision import in_precision, widest, working_dtype
 from quotorch.verify._check import Check, FaultError, Measure, SkipError, run_check, tolerance_for
 from quotorch.verify._probe import Probe, gap, name_of
 from quotorch.verify._report import Report
@@ -37,7 +37,8 @@ def _distance(probe: Probe, weight: Tensor, tolerance: float | None) -> Measure:
     if not x.isfinite().all():
         raise FaultError("the weight holds NaN or infinity")
     wide = widest(x) if probe.manifold.dtype is None else x  # the manifold's own tensors fix the dtype
-    widened = x.dtype == torch.float64 and x.equal(x.float().double())  # it keeps float32's rounding
+    # A weight that was widened keeps float32's rounding.
+    widened = x.dtype.to_real() == torch.float64 and x.equal(in_precision(x, torch.float32).to(x.dtype))
     limit = tolerance_for(torch.float32 if widened else weight.dtype, tolerance)
     with seeded(0, x.device):
         distance = gap(probe.call("projx", wide), wide)

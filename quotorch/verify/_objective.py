@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from quotorch._checks import check_count
+from quotorch.verify._check import CHECKED_DTYPES
 from quotorch.verify._state import seeded
 
 Loss = Callable[[Any], Tensor]
@@ -31,24 +32,24 @@ class Objective:
         weight = subject if isinstance(subject, Tensor) else subject.get_parameter(name)
         if hasattr(weight, "full_tensor") or weight.is_meta:
             raise ValueError(f"{name} is sharded or on the meta device: check the whole model, on one device")
-        if weight.dtype not in (torch.float32, torch.float64):
+        if weight.dtype not in CHECKED_DTYPES:
             raise ValueError(f"{name} has dtype {weight.dtype}: check a float32 or float64 copy")
         self.manifold = getattr(weight, "manifold", None)
         self.x = weight.detach().as_subclass(Tensor).clone()
 
     def value(self, x: Tensor) -> float:
         with torch.no_grad():
-            return float(self._evaluate(x))
+            return float(self.evaluate(x))
 
     def gradient(self, x: Tensor) -> Tensor:
         """The Euclidean gradient: zero if autograd finds no path from the weight to the loss."""
         with torch.enable_grad(), seeded(self.seed, x.device):  # the backward pass runs users' code too
             x = x.clone().requires_grad_()
-            value = self._evaluate(x)
+            value = self.evaluate(x)
             (gradient,) = torch.autograd.grad(value, x, allow_unused=True) if value.requires_grad else (None,)
         return torch.zeros_like(x) if gradient is None else gradient.to_dense()
 
-    def _evaluate(self, x: Tensor) -> Tensor:
+    def evaluate(self, x: Tensor) -> Tensor:
         # Each call has the same dropout masks, and fresh copies for batch norm and the like to write into.
         if isinstance(self.subject, Tensor):
             with seeded(self.seed, x.device):
@@ -65,6 +66,8 @@ class Objective:
         if not isinstance(value, Tensor) or value.numel() != 1:
             got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
             raise ValueError(f"the loss gave {got}: return a tensor with one number")
+        if value.is_complex():
+            raise ValueError("the loss is a complex number: return its `.real` part or its `.abs()`")
         return value.reshape(())
 
 

@@ -21,7 +21,7 @@ def size(x: Tensor) -> float:
 
 
 def dot(u: Tensor, v: Tensor) -> float:
-    return float((widest(u) * widest(v)).sum())
+    return float((widest(u).conj() * widest(v)).real.sum())
 
 
 def gap(a: Tensor, b: Tensor) -> float:
@@ -61,7 +61,10 @@ class Probe:
 
     def inner(self, x: Tensor, *vectors: Tensor) -> float:
         """The metric, summed over the batch: that of the product manifold."""
-        value = float(widest(self.attempt("inner", x, *vectors)).sum())
+        total = widest(self.attempt("inner", x, *vectors)).sum()
+        if total.is_complex():
+            raise FaultError("`inner` gave a complex number: a metric is its real part")
+        value = float(total)
         if not math.isfinite(value):
             raise FaultError("`inner` gave NaN or infinity")
         return value

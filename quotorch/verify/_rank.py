@@ -32,13 +32,14 @@ Linear = Callable[[Tensor], Tensor]
 def projection_rank(
     probe: Probe, x: Tensor, *, action: Action | None, layout: Layout, dimension: int | None
 ) -> Measure:
-    """At the first point of a batch."""
+    """At the first point of a batch. A complex entry counts as two real ones."""
     ndim = probe.manifold.ndim
     entries = x.numel() if ndim is None else math.prod(x.shape[x.dim() - ndim :])
     if dimension is None and action is None and layout.is_quotient:
         # `proj_vertical` may well be u − proju(u), and so would excuse any `proju`.
         raise UndecidedError("the dimension of the orbits is unknown: give group= or dimension=")
-    h = (size(x.flatten()[:entries]) or 1.0) * torch.finfo(x.dtype).eps ** 0.4
+    entries *= 2 if x.is_complex() else 1
+    h = (size(_numbers(x)[:entries]) or 1.0) * torch.finfo(x.dtype).eps ** 0.4
 
     def velocity(u: Tensor) -> Tensor:
         return (probe.call("projx", x + h * u) - probe.call("projx", x - h * u)) / (2 * h)
@@ -65,7 +66,7 @@ def _without_jacobians(
     layout: Layout,
     dimension: int | None,
 ) -> Measure:
-    start = _padded(noise_like(x).flatten()[:entries], x)
+    start = _padded(_numbers(noise_like(x))[:entries], x)
     once = project(start)
     if size(project(once) - once) > 0.01 * size(start):
         raise UndecidedError("`proju` is no projection, so its rank is unknown at this size")
@@ -108,8 +109,8 @@ def _escape(u: Tensor, keep: Linear, defect: Linear) -> float:
 def _trace(project: Linear, x: Tensor, entries: int) -> tuple[int, int]:
     """A projection's rank is its trace. With it comes a margin: 0, or six standard errors (Hutchinson)."""
     if entries <= _MOST_TRACED:
-        return round(sum(float(project(_unit(x, index)).flatten()[index]) for index in range(entries))), 0
-    signs = (_padded(noise_like(x).flatten()[:entries].sign(), x) for _ in range(_TRACE_SAMPLES))
+        return round(sum(float(_numbers(project(_unit(x, index)))[index]) for index in range(entries))), 0
+    signs = (_padded(_numbers(noise_like(x))[:entries].sign(), x) for _ in range(_TRACE_SAMPLES))
     samples = [dot(u, project(u)) for u in signs]
     return round(statistics.mean(samples)), math.ceil(6 * statistics.stdev(samples) / _TRACE_SAMPLES**0.5)
 
@@ -120,8 +121,8 @@ def _across_orbits(x: Tensor, entries: int, action: Action | None, layout: Layou
         return lambda u: u
     if action == layout.rotate:
         return lambda u: u - layout.along_orbit(x, u)
-    basis = _orbit_basis(x, entries, action).to(x)
-    return lambda u: u - _padded(basis @ u.flatten()[:entries] @ basis, x)
+    basis = _orbit_basis(x, entries, action).to(x.real)
+    return lambda u: u - _padded(basis @ _numbers(u)[:entries] @ basis, x)
 
 
 def _orbit_basis(x: Tensor, entries: int, action: Action) -> Tensor:
@@ -131,25 +132,31 @@ def _orbit_basis(x: Tensor, entries: int, action: Action) -> Tensor:
     while len(rows) < len(basis) + 4:  # until more directions add nothing
         if len(basis) * entries > _MOST_ORBIT_ENTRIES:
             raise UndecidedError("the group's orbits are too large to span: check a smaller shape")
-        rows += [orbit_direction(action, x).flatten()[:entries] for _ in range(max(4, len(rows) // 2))]
+        rows += [_numbers(orbit_direction(action, x))[:entries] for _ in range(max(4, len(rows) // 2))]
         _, singular, basis = torch.linalg.svd(widest(torch.stack(rows).cpu()), full_matrices=False)
         basis = basis[singular > size(x) * torch.finfo(rows[0].dtype).eps ** 0.5]
     return basis
 
 
+def _numbers(u: Tensor) -> Tensor:
+    return (torch.view_as_real(u.resolve_conj()) if u.is_complex() else u).flatten()
+
+
 def _padded(first: Tensor, x: Tensor) -> Tensor:
     """A vector at the first point of the batch, with zeros at the others."""
-    return torch.cat([first, first.new_zeros(x.numel() - len(first))]).view(x.shape)
+    u = x.new_zeros(x.shape)
+    _numbers(u)[: len(first)] = first
+    return u
 
 
 def _unit(x: Tensor, index: int) -> Tensor:
-    unit = x.new_zeros(x.numel())
-    unit[index] = 1
-    return unit.view(x.shape)
+    unit = x.new_zeros(x.shape)
+    _numbers(unit)[index] = 1
+    return unit
 
 
 def _jacobian(linear: Linear, x: Tensor, entries: int) -> Tensor:
-    return torch.stack([linear(_unit(x, index)).flatten()[:entries].clone() for index in range(entries)])
+    return torch.stack([_numbers(linear(_unit(x, index)))[:entries].clone() for index in range(entries)])
 
 
 def _rank(matrix: Tensor, threshold: float) -> int:

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from quotorch.verify._check import FaultError, Measure, SkipError, worst
-from quotorch.verify._probe import MissingError, Probe, checked, gap, noise_like, size
+from quotorch.verify._group import Layout
+from quotorch.verify._probe import MissingError, Probe, checked, dot, gap, noise_like, pairings, size
 
 _DECAY = 0.5
 
 
-def _as_stepped(probe: Probe, x: Tensor) -> Iterator[tuple[Probe, Tensor]]:
+def as_stepped(probe: Probe, x: Tensor) -> Iterator[tuple[Probe, Tensor]]:
     """The manifold and the point as an optimizer sees them, in each memory layout of a matrix."""
     manifold = probe.manifold
     # Looked up on the class: geoopt's Scaled forwards attributes to its base, but steps by its own methods.
@@ -48,7 +49,7 @@ def _noted(probe: Probe, residual: float, note: str) -> Measure:
 
 
 def stepper_gradient(probe: Probe, x: Tensor) -> Measure:
-    return worst(one for view in _as_stepped(probe, x) for one in _gradients(*view))
+    return worst(one for view in as_stepped(probe, x) for one in _gradients(*view))
 
 
 def _gradients(probe: Probe, x: Tensor) -> Iterator[Measure]:
@@ -66,8 +67,36 @@ def _gradients(probe: Probe, x: Tensor) -> Iterator[Measure]:
             yield _noted(probe, defect, note)
 
 
+def stepper_free_gradient(probe: Probe, x: Tensor) -> Measure:
+    return worst(one for view in as_stepped(probe, x) for one in _free_gradients(*view))
+
+
+def _free_gradients(probe: Probe, x: Tensor) -> Iterator[Measure]:
+    """v solves g(v, w) + η⟨v, w⟩ = ⟨∇, w⟩ for every ambient w. η is zero, or the exact gradient's length."""
+    if not hasattr(probe.attempt("stepper", x), "free_gradient"):
+        raise SkipError("no `free_gradient`: the optimizers project their steps")
+    noise = noise_like(x) * (size(x) or 1.0)
+    for scale in (1.0, 1e-3):
+        euclidean = scale * (noise - Layout(None).along_orbit(x, noise))  # as an invariant loss has it
+        given = _laid_like(x, euclidean)
+        plain, decayed = (
+            checked("free_gradient", probe.attempt("stepper", x).free_gradient(given, decay=decay), x).clone()
+            for decay in (0.0, _DECAY * scale)
+        )
+        if not torch.equal(given, euclidean):
+            raise FaultError("`free_gradient` writes into its argument, which is a parameter's `.grad`")
+        exact = probe.call("egrad2rgrad", x, euclidean)
+        ws = [w / (size(w) or 1.0) for w in (plain, euclidean, exact, *(noise_like(x) for _ in range(3)))]
+        metric, wanted = pairings(probe.metric(x), [plain], ws), pairings(dot, [euclidean], ws)
+        lengths = probe.attempt("inner", x, exact, keepdim=True).abs().sqrt()  # one for each point of a batch
+        defect = min(gap(metric + pairings(dot, [eta * plain], ws), wanted) for eta in (0.0, lengths))
+        yield _noted(probe, defect, "`free_gradient` is neither the metric's gradient nor the damped one")
+        defect = gap(decayed, plain + _DECAY * scale * x)
+        yield _noted(probe, defect, "`free_gradient` does not add decay·x")
+
+
 def stepper_move(probe: Probe, x: Tensor) -> Measure:
-    return worst(one for view in _as_stepped(probe, x) for one in _moves(*view))
+    return worst(one for view in as_stepped(probe, x) for one in _moves(*view))
 
 
 def _moves(probe: Probe, x: Tensor) -> Iterator[Measure]:
@@ -75,7 +104,7 @@ def _moves(probe: Probe, x: Tensor) -> Iterator[Measure]:
     # Between the two: by the point's size a large matrix hides a wrong step, by the step's it shows rounding.
     scale = math.sqrt(max(size(x), size(u)) * size(u))
     # A rate is a number or a tensor, and momentum is both the direction and a carried vector.
-    for length, carries in ((-1.0, False), (-0.05, True), (x.new_tensor(-0.8), True)):
+    for length, carries in ((-1.0, False), (-0.05, True), (x.real.new_tensor(-0.8), True)):
         y, direction, step = x.clone(), _laid_like(x, u), length * u
         carried = [direction, _laid_like(x, v)] if carries else []
         probe.manifold.stepper(y).move_(direction, length, *carried)
@@ -92,7 +121,7 @@ def _moves(probe: Probe, x: Tensor) -> Iterator[Measure]:
 def stepper_mean_square(probe: Probe, x: Tensor) -> Measure:
     return worst(
         _second_moment("mean_square", base.attempt("stepper", at).mean_square, base.tangent(at))
-        for base, at in _as_stepped(probe, x)
+        for base, at in as_stepped(probe, x)
     )
 
 
@@ -104,7 +133,7 @@ def component_inner(probe: Probe, x: Tensor) -> Measure:
 
 def _second_moment(method: str, square: Callable[[Tensor], Tensor], u: Tensor) -> Measure:
     """Adaptive methods divide u by its root, so it is positive where u is not zero, and quadratic."""
-    once, scaled = (checked(method, square(factor * u).expand_as(u), u) for factor in (1, -3))
+    once, scaled = (checked(method, square(factor * u).expand_as(u), u.real) for factor in (1, -3))
     if (once < 0).any() or (once[u.abs() > 1e-3 * u.abs().max()] == 0).any():
         return Measure(math.inf, f"`{method}` gives {float(once.min()):.1e} for a unit vector")
     return Measure(gap(9 * once, scaled))

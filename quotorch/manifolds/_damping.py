@@ -1,0 +1,69 @@
+"""The preconditioned gradient ∇G⁻¹, damped so that it stays bounded as L loses rank.
+
+The damped gradient is ∇(G + ηI)⁻¹ with η = ‖∇G^(−1/2)‖, the undamped gradient's length in the metric
+(Zhang, Fattahi and Zhang, 2021). It commutes with O(p), its norm is at most √η/2, and η vanishes at a
+solution of full rank. Rounding hides G's smallest eigenvalues, so neither shift is less than a few ε·‖G‖.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quotorch._precision import widest
+from quotorch.manifolds import _small
+from quotorch.manifolds._linalg import gram_of, identity_like, inverse_cholesky_factor, product
+from quotorch.manifolds._solvers import may_try_in_own_dtype
+
+
+def damped_gradient(x: Tensor, euclidean: Tensor) -> Tensor:
+    if may_try_in_own_dtype(x):
+        gram, floor = gram_of(x), _floor(x.dtype, torch.float64)
+        if _small.is_small_host_matrix(gram):
+            inverse = _small_damped_inverse(gram.numpy(), euclidean, floor)
+            if inverse is not None:
+                return times(euclidean, inverse)
+        else:
+            inverse, failed, damping = _damped_inverse(gram, euclidean, floor)
+            if not failed.any() and damping.max().item() < np.inf:
+                return times(euclidean, inverse)
+    wide = widest(euclidean)  # here no factorization fails, so no value need be read
+    inverse, _, _ = _damped_inverse(gram_of(widest(x)), wide, _floor(x.dtype, wide.dtype))
+    return times(wide, inverse).to(x.dtype)
+
+
+def times(u: Tensor, symmetric: Tensor) -> Tensor:
+    """u @ symmetric, in u's memory layout: weights are stored transposed, and mixing layouts is slow."""
+    return product(symmetric, u.mT).mT if u.stride(-2) == 1 else product(u, symmetric)
+
+
+def _floor(stored: torch.dtype, wide: torch.dtype) -> float:
+    return max(4 * torch.finfo(stored).eps, 256 * torch.finfo(wide).eps)
+
+
+def _damped_inverse(gram: Tensor, euclidean: Tensor, floor: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The inverse, the first factorization's code of failure, and η."""
+    identity = identity_like(gram)
+    least = _norm(gram).mul_(floor).clamp_min_(torch.finfo(gram.dtype).tiny ** 0.5)
+    root, failed = inverse_cholesky_factor(torch.addcmul(gram, least, identity), identity)
+    damping = torch.maximum(_norm(product(euclidean, root)), least)
+    root, _ = inverse_cholesky_factor(torch.addcmul(gram, damping, identity), identity)
+    return product(root, root.mT), failed, damping
+
+
+def _small_damped_inverse(gram: np.ndarray, euclidean: Tensor, floor: float) -> Tensor | None:
+    """The same by LAPACK, or None where the dtype is too narrow for it."""
+    identity = _small.identity(len(gram), gram.dtype)
+    least = floor * _small.norm("F", gram.T)
+    root = _small.inverse_cholesky_factor(gram + least * identity) if 1e-15 < least < 1e15 else None
+    if root is None:
+        return None
+    damping = max(torch.linalg.vector_norm(torch.mm(euclidean, torch.from_numpy(root))).item(), least)
+    root = _small.inverse_cholesky_factor(gram + damping * identity) if damping < 1e15 else None
+    if root is None:
+        return None
+    half = torch.from_numpy(root)
+    return torch.mm(half, half.T)
+
+
+def _norm(a: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(a, dim=(-2, -1), keepdim=True)

@@ -1,0 +1,77 @@
+"""The Grassmann manifold of p-dimensional subspaces: St(p, n)/O(p), or St(p, n)/U(p) for complex points.
+
+A subspace is stored as any orthonormal basis U. Tangent vectors have Uᴴξ = 0, and the projection is
+ξ − UUᴴξ. Distances come from the principal angles between two subspaces. Source: Edelman, Arias and
+Smith (1998). Where an angle is a right angle, `logmap` gives one of several shortest paths.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from quotorch._precision import in_working_precision, widest
+from quotorch.manifolds._linalg import add_product_, angles, polar_factor, product
+from quotorch.manifolds._orthonormal import Orthonormal, OrthonormalStepper
+
+
+class Grassmann(Orthonormal):
+    """Real or complex matrices of shape (..., n, p) with orthonormal columns, of which only the span matters.
+
+    It suits a cost that is the same for U and UR, for every orthogonal or unitary R. A step never turns
+    the basis within its span, so for any other cost use `Stiefel`.
+    """
+
+    name = "Grassmann"
+
+    @in_working_precision
+    def proj_vertical(self, x: Tensor, u: Tensor) -> Tensor:
+        """The part of ``u`` that only turns the basis within its span."""
+        self._assert_check_shape(x.shape, "x")
+        overlap = x.mH @ u
+        return x @ ((overlap - overlap.mH) / 2)
+
+    @in_working_precision
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """The projection of v·xᴴy at y. The factor turns ``v`` into y's basis, so any bases may be given."""
+        return self.proju(y, v @ (x.mH @ y))
+
+    @in_working_precision
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        """The tangent vector at ``x`` whose geodesic ends in the span of ``y``."""
+        x, y = widest(x), widest(y)
+        left, cosines, right = torch.linalg.svd(x.mH @ y)
+        normal = self.proju(x, y) @ right.mH  # its columns are orthogonal, and as long as the sines
+        angle = torch.atan2(torch.linalg.vector_norm(normal, dim=-2), cosines)
+        return (normal / torch.sinc(angle / math.pi).unsqueeze(-2)) @ left.mH
+
+    @in_working_precision
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        """The 2-norm of the principal angles between the two spans."""
+        principal = angles(self.proju(x, y), x.mH @ y)
+        return torch.linalg.vector_norm(principal.unsqueeze(-1), dim=(-2, -1), keepdim=keepdim)
+
+    @in_working_precision
+    def blend(self, x: Tensor, y: Tensor, weight: float) -> Tensor:
+        """The point nearest to (1 − weight)·x + weight·y, with y turned into x's basis first."""
+        return super().blend(x, y @ polar_factor(y.mH @ x), weight)
+
+    def stepper(self, x: Tensor) -> OrthonormalStepper:
+        """The in-place geometry of one optimizer step from ``x``."""
+        return _GrassmannStepper(x)
+
+    def _not_tangent(self, overlap: Tensor) -> Tensor:
+        return overlap
+
+
+class _GrassmannStepper(OrthonormalStepper):
+    def project_(self, u: Tensor) -> Tensor:
+        return add_product_(u, self.x, product(self.adjoint, u), alpha=-1.0)
+
+    def move_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
+        before = self.x.clone() if carried else self.x
+        super().move_(direction, length)
+        if carried:  # QR turns the basis a little, and momentum must turn with it
+            turn = product(before.mH, self.x)
+            for vector in carried:
+                vector.copy_(product(vector, turn))

@@ -1,0 +1,102 @@
+"""`minimize`'s view of a quotient point. As in the optimizers' steps, nothing is projected.
+
+For a cost of LLᵀ the gradient is SL, and the Hessian acts on u about as κ·uG + Su, where κ is the cost's
+curvature. So the preconditioner is (G + I·η/κ)⁻¹, with η = ‖∇G^(−1/2)‖ ≈ ‖S‖. That suits exact fits, where
+S vanishes, and best points of lower rank, where it does not. κ is measured along the steps taken, so
+scaling the cost changes no step.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from quotorch._precision import widest
+from quotorch.manifolds._damping import times
+from quotorch.manifolds._gram import eigh_of_gram
+from quotorch.manifolds._linalg import gram_of, identity_like
+from quotorch.manifolds._matrix import rank_threshold
+
+_RECENT = 0.25  # the last step's weight in the running geometric mean of κ
+
+
+class QuotientChart:
+    """Under the Euclidean metric."""
+
+    preconditions = False
+
+    def __init__(self, x: Tensor, euclidean: Tensor) -> None:
+        self.x, self.differential = x, euclidean
+
+    def precondition(self, covector: Tensor) -> Tensor:
+        return covector
+
+    def gradient(self) -> Tensor:
+        return self.precondition(self.differential)
+
+    def tangent_(self, u: Tensor) -> Tensor:
+        return u
+
+    def retract(self, u: Tensor, length: float) -> Tensor:
+        return _with_full_rank(torch.add(self.x, u, alpha=length))
+
+    def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:
+        return euclidean_product
+
+
+class ScaleInvariantChart(QuotientChart):
+    preconditions = True
+
+    def precondition(self, covector: Tensor) -> Tensor:
+        return times(covector, gram_of(self.x))
+
+
+class PreconditionedChart(QuotientChart):
+    preconditions = True
+
+    def __init__(self, x: Tensor, euclidean: Tensor, previous: "PreconditionedChart | None") -> None:
+        super().__init__(x, euclidean)
+        wide, limits = widest(x), torch.finfo(x.dtype)
+        self._basis = eigh_of_gram(wide)[1]
+        # From L itself: G has lost the small eigenvalues to rounding, and η divides by their roots.
+        lengths = torch.linalg.vector_norm(wide @ self._basis, dim=-2, keepdim=True)
+        longest = lengths.amax(-1, keepdim=True).clamp_min(limits.tiny**0.25)
+        lengths = torch.maximum(lengths, rank_threshold(x) * longest)
+        self._values, self._least = lengths.square(), limits.eps * longest.square()
+        self._turned = widest(euclidean) @ self._basis
+        self._damping = torch.linalg.vector_norm(self._turned / lengths, dim=(-2, -1), keepdim=True)
+        if previous is None:  # as if the step had come from zero
+            self.curvature = self._measured_curvature(x, euclidean) or 1.0
+        else:
+            latest = self._measured_curvature(x - previous.x, euclidean - previous.differential)
+            self.curvature = previous.curvature ** (1 - _RECENT) * (latest or previous.curvature) ** _RECENT
+        self._inverse = (self._basis / self._shifted(self._damping / self.curvature)) @ self._basis.mT
+
+    def precondition(self, covector: Tensor) -> Tensor:
+        return times(widest(covector), self._inverse).to(covector.dtype)
+
+    def gradient(self) -> Tensor:
+        """Damped by η as in the optimizers. Undamped, it would not vanish at a best point of lower rank."""
+        return (self._turned / self._shifted(self._damping) @ self._basis.mT).to(self.x.dtype)
+
+    def _shifted(self, damping: Tensor) -> Tensor:
+        return self._values + torch.maximum(damping, self._least)
+
+    def _measured_curvature(self, step: Tensor, change: Tensor) -> float | None:
+        ratio = (widest(change).norm() / (widest(step) @ self._basis * self._values).norm()).item()
+        return ratio if 0 < ratio < math.inf else None
+
+
+def _with_full_rank(y: Tensor) -> Tensor:
+    """Hold singular values just above rounding noise, so that a best point of lower rank is a valid point."""
+    wide, least = widest(y), 2 * rank_threshold(y)
+    gram = gram_of(wide)
+    margin = max(least * least, 256 * torch.finfo(wide.dtype).eps) * torch.linalg.matrix_norm(
+        gram, keepdim=True
+    )
+    failed = torch.linalg.cholesky_ex(torch.addcmul(gram, margin, identity_like(gram), value=-1)).info
+    if not failed.any() or not gram.isfinite().all():
+        return y
+    left, singular, right = torch.linalg.svd(wide, full_matrices=False)
+    floor = (least * singular[..., :1]).clamp_min(torch.finfo(y.dtype).tiny ** 0.5)
+    return (wide + (left * (floor - singular).clamp_min(0).unsqueeze(-2)) @ right).to(y.dtype)

@@ -1,0 +1,1 @@
+"""`minimize`: deterministic solvers that run until the gradient vanishes."""

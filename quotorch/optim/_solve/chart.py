@@ -1,0 +1,123 @@
+"""The geometry that a solver needs at one point, from a manifold's own fast path or from geoopt's interface.
+
+Everything is in the ambient space's coordinates. A *covector*, such as the Euclidean gradient, acts on a
+tangent vector by the plain dot product, whatever the metric. The metric enters only as a preconditioner,
+which turns covectors into vectors. So one solver serves every manifold, and nothing is transported.
+"""
+
+from typing import Protocol
+
+import geoopt
+import torch
+from torch import Tensor
+
+
+class Chart(Protocol):
+    """What a manifold's optional ``_chart(x, euclidean_gradient, previous)`` method returns.
+
+    ``previous`` is the chart from which a step led to x, or None at the start.
+    """
+
+    preconditions: bool  # False if the metric is the dot product, so that the next two methods change nothing
+    differential: Tensor  # the gradient as a covector, without the part that no tangent vector feels
+
+    def precondition(self, covector: Tensor) -> Tensor:
+        """The vector to step along for it, up to what `tangent_` removes. It may be the argument itself."""
+
+    def gradient(self) -> Tensor:
+        """The Riemannian gradient."""
+
+    def tangent_(self, u: Tensor) -> Tensor:
+        """The tangent part of ``u``, which it may overwrite."""
+
+    def retract(self, u: Tensor, length: float) -> Tensor:
+        """The point at the end of the step length · u, in memory of its own."""
+
+    def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:
+        """How `differential` changes along the tangent ``u``, given how the Euclidean gradient does."""
+
+
+class FlatChart:
+    """A parameter with no manifold."""
+
+    preconditions = False
+
+    def __init__(self, x: Tensor, euclidean: Tensor) -> None:
+        self.x, self.differential = x, euclidean
+
+    def precondition(self, covector: Tensor) -> Tensor:
+        return covector
+
+    def gradient(self) -> Tensor:
+        return self.differential
+
+    def tangent_(self, u: Tensor) -> Tensor:
+        return u
+
+    def retract(self, u: Tensor, length: float) -> Tensor:
+        return torch.add(self.x, u, alpha=length)
+
+    def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:
+        return euclidean_product
+
+
+class GeooptChart:
+    """Any geoopt manifold. Its methods get copies, as some write into their arguments.
+
+    With Π for `proju`, the differential is Πᵀ∇, and the Hessian is its derivative. That is the Riemannian
+    Hessian where the metric is the embedding's. Under any other metric it differs by a multiple of the
+    gradient, so Newton's steps converge as fast.
+    """
+
+    preconditions = True
+
+    def __init__(self, manifold: geoopt.Manifold, x: Tensor, euclidean: Tensor) -> None:
+        self.manifold, self.x, self.euclidean = manifold, x, euclidean
+        self.differential = self._felt(euclidean)
+
+    def precondition(self, covector: Tensor) -> Tensor:
+        return self.manifold.egrad2rgrad(self.x.clone(), covector.clone())
+
+    def gradient(self) -> Tensor:
+        return self.precondition(self.differential)
+
+    def tangent_(self, u: Tensor) -> Tensor:
+        return self.manifold.proju(self.x.clone(), u)
+
+    def retract(self, u: Tensor, length: float) -> Tensor:
+        return self.manifold.retr(self.x.clone(), u * length)
+
+    def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:
+        with torch.enable_grad():
+            x = self.x.clone().requires_grad_()
+            projected = self.manifold.proju(x.clone(), u.clone())
+            if projected.requires_grad:  # the tangent space turns as x moves
+                bending = torch.autograd.grad(projected, x, self.euclidean, materialize_grads=True)[0]
+                euclidean_product = euclidean_product + bending
+        return self._felt(euclidean_product)
+
+    def _felt(self, covector: Tensor) -> Tensor:
+        """Πᵀ of it. That is not Π where the projection is oblique, as on the hyperboloid."""
+        with torch.enable_grad():
+            u = torch.zeros_like(self.x, requires_grad=True)
+            return torch.autograd.grad(self.manifold.proju(self.x.clone(), u.clone()), u, covector)[0]
+
+
+def chart_at(
+    manifold: geoopt.Manifold | None, x: Tensor, euclidean: Tensor, previous: Chart | None = None
+) -> Chart:
+    if manifold is None:
+        return FlatChart(x, euclidean)
+    if hasattr(type(manifold), "_chart"):
+        return manifold._chart(x, euclidean, previous)
+    return GeooptChart(manifold, x, euclidean)
+
+
+def with_true_retraction(manifold: geoopt.Manifold | None) -> geoopt.Manifold | None:
+    """The same set of points, where geoopt's `retr` does not start along its vector, as line searches need.
+
+    `Scaled` divides a step by its scale, and `CanonicalStiefel` doubles a part of it.
+    """
+    while isinstance(manifold, geoopt.Scaled):
+        manifold = manifold.base
+    return geoopt.EuclideanStiefel() if isinstance(manifold, geoopt.CanonicalStiefel) else manifold

@@ -1,0 +1,101 @@
+"""Limited-memory BFGS in compact form (Byrd, Nocedal and Schnabel, 1994).
+
+With the past steps and changes of the gradient as the rows of S and Y, R = triu(SYᵀ), D = diag(SYᵀ) and
+the chart's preconditioner P, the inverse Hessian's product with g is four products of a matrix and a vector:
+
+    a = R⁻¹Sg,   r = γP(g − Yᵀa),   Hg = r + SᵀR⁻ᵀ(Da − Yr).
+
+The pairs are never transported: only the result is projected onto the tangent space. The small algebra
+is NumPy's, in float64 on the host, where a call costs a fraction of torch's.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quotorch.optim._solve.line_search import Step, search
+from quotorch.optim._solve.problem import Iterate, root_of_dot
+from quotorch.optim._solve.variables import Space
+
+
+class _Rows:
+    """S or Y. Products go through one buffer that NumPy shares, and rows not yet written are zero."""
+
+    def __init__(self, space: Space, count: int) -> None:
+        self.matrix = torch.zeros(count, sum(space.sizes), dtype=space.dtype, device=space.device)
+        self.rows, self.transposed = self.matrix.unbind(), self.matrix.T
+        self.host = torch.empty(count, dtype=space.dtype, device="cpu")
+        self.shared = self.host.numpy()
+        self.buffer = self.host.to(space.device)
+
+    def times(self, u: Tensor) -> np.ndarray:
+        torch.mv(self.matrix, u, out=self.buffer)
+        if self.buffer is not self.host:
+            self.host.copy_(self.buffer)
+        return self.shared.astype(np.float64)
+
+    def added_to(self, u: Tensor, weights: np.ndarray, factor: float) -> Tensor:
+        """factor · (u + the weighted sum of the rows)."""
+        self.shared[:] = weights
+        if self.buffer is not self.host:
+            self.buffer.copy_(self.host)
+        return torch.addmv(u, self.transposed, self.buffer, beta=factor, alpha=factor)
+
+
+class LBFGS:
+    patience = 30
+
+    def __init__(self, space: Space, memory: int) -> None:
+        self.steps, self.changes = _Rows(space, memory), _Rows(space, memory)
+        self.inverse = np.zeros((memory, memory))  # R⁻¹, in the order of the rows, which form a ring
+        self.curvatures, self.slopes = np.zeros((2, memory))  # D and Sg
+        self.scale = 1.0  # γ
+        self.stored = 0
+
+    def step(self, at: Iterate) -> Iterate | None:
+        found = None
+        if self.stored:
+            found = search(at, at.tangent_(self._direction(at)), 1.0, flatness=0.9)
+        if found is None:
+            self._forget()
+            found = search(at, at.steepest_descent(), 1.0, flatness=0.9)
+        if found is None:
+            return None
+        self._remember(at, found)
+        return found.end
+
+    def _forget(self) -> None:
+        if self.stored:
+            self.stored = 0
+            self.inverse[:] = self.slopes[:] = 0
+            self.steps.matrix.zero_()
+            self.changes.matrix.zero_()
+
+    @np.errstate(all="ignore")  # an overflow gives a direction that the line search refuses
+    def _direction(self, at: Iterate) -> Tensor:
+        """−Hg."""
+        a = self.inverse @ self.slopes
+        r = at.precondition(self.changes.added_to(at.differential, -a, self.scale))
+        return self.steps.added_to(r, (self.curvatures * a - self.changes.times(r)) @ self.inverse, -1.0)
+
+    @np.errstate(all="ignore")
+    def _remember(self, start: Iterate, step: Step) -> None:
+        end, row = step.end, self.stored % len(self.slopes)
+        curvature = step.length * (step.last_slope - step.first_slope)
+        if not curvature > 0:  # such a pair would make the inverse Hessian indefinite
+            self.slopes = self.steps.times(end.differential)
+            return
+        self.stored += 1
+        torch.mul(step.direction, step.length, out=self.steps.rows[row])
+        change = torch.sub(end.differential, start.differential, out=self.changes.rows[row])
+        root = root_of_dot(change, end.precondition(change))
+        self.scale = curvature / root / root if root > 0 else 0.0
+        if not 0 < self.scale < end.problem.longest:
+            self._forget()
+            return
+        before, self.slopes = self.slopes, self.steps.times(end.differential)
+        # R loses its first row and column, and so does R⁻¹. Then each gains a last column: R's is Sy.
+        self.inverse[row] = self.inverse[:, row] = 0
+        self.inverse[:, row] = self.inverse @ (before - self.slopes) / curvature
+        self.inverse[row, row] = 1 / curvature
+        self.curvatures[row] = curvature

@@ -1,0 +1,247 @@
+"""A user's cost as a function of points, with its derivatives from autograd."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quotorch.optim._solve.chart import Chart, chart_at
+from quotorch.optim._solve.variables import Space, Variable
+
+_ROUNDINGS = 8  # the error of a cost, in units of ε times the size of its terms
+
+
+class Iterate:
+    """A point of every variable, with the cost and its derivatives there. Vectors are joined by `Space`."""
+
+    def __init__(
+        self,
+        problem: "Problem",
+        points: list[Tensor],
+        value: float,
+        gradients: Sequence[Tensor],
+        previous: "Iterate | None" = None,
+    ) -> None:
+        self.problem, self.points, self.value = problem, points, value
+        self.space = problem.space
+        self.gradients = gradients  # as autograd gave them, with their graph if the problem keeps it
+        self.euclidean = [
+            one.as_point(gradient.detach() if gradient.requires_grad else gradient)
+            for one, gradient in zip(problem.variables, gradients, strict=True)
+        ]
+        before = [None] * len(points) if previous is None else previous.charts
+        self.charts: list[Chart] = [
+            chart_at(one.manifold, x, gradient, chart)
+            for one, x, gradient, chart in zip(problem.variables, points, self.euclidean, before, strict=True)
+        ]
+        self.preconditions = any(chart.preconditions for chart in self.charts)
+        self.differential = self.space.join([chart.differential for chart in self.charts])
+
+    @cached_property
+    def ascent(self) -> Tensor:
+        """The preconditioned gradient."""
+        return self.precondition(self.differential)
+
+    @cached_property
+    def steepness(self) -> float:
+        """The length of `ascent` in the preconditioner's metric."""
+        return root_of_dot(self.differential, self.ascent)
+
+    @cached_property
+    def gradient_norm(self) -> float:
+        if not self.preconditions:
+            return self.steepness
+        return root_of_dot(self.differential, self.space.join([chart.gradient() for chart in self.charts]))
+
+    @cached_property
+    def gradient_rounding(self) -> float:
+        """The share of `differential` that is rounding error, as it is what projection leaves of ∇."""
+        return (
+            4 * self.problem.eps * math.hypot(*map(norm, self.euclidean)) / (norm(self.differential) or 1.0)
+        )
+
+    @cached_property
+    def size(self) -> float:
+        return math.hypot(*map(norm, self.points))
+
+    @cached_property
+    def rounding(self) -> float:
+        """The error of `value`: from rounding the cost, and from rounding the point."""
+        terms = sum(norm(x * gradient) for x, gradient in zip(self.points, self.euclidean, strict=True))
+        return _ROUNDINGS * self.problem.eps * (abs(self.value) + terms)
+
+    @property
+    def noise(self) -> float:
+        """The change in cost that solvers put down to rounding."""
+        return max(self.rounding, self.problem.least_noise)
+
+    def slope(self, u: Tensor) -> float:
+        return dot(self.differential, u)
+
+    def steepest_descent(self) -> Tensor:
+        """A direction of length one in the preconditioner's metric."""
+        return self.tangent_(self.ascent / -self.steepness)
+
+    def precondition(self, covector: Tensor) -> Tensor:
+        if not self.preconditions:
+            return covector
+        pieces = zip(self.charts, self.space.split(covector), strict=True)
+        return self.space.join([chart.precondition(piece) for chart, piece in pieces])
+
+    def tangent_(self, u: Tensor) -> Tensor:
+        pieces = zip(self.charts, self.space.split(u), strict=True)
+        return self.space.join([chart.tangent_(piece) for chart, piece in pieces])
+
+    def retract(self, u: Tensor, length: float) -> list[Tensor]:
+        pieces = zip(self.charts, self.space.split(u), strict=True)
+        return [chart.retract(piece, length) for chart, piece in pieces]
+
+    def step(self, u: Tensor, length: float) -> "Iterate | None":
+        """The iterate at the end of the step length · u, or None where the cost is not finite."""
+        if not length < self.problem.longest:
+            return None
+        return self.problem.evaluate(self.retract(u, length), self)
+
+    def hessian(self, u: Tensor) -> Tensor:
+        """The Hessian's product with a tangent vector, as a covector."""
+        if self.problem.graph_at is not self.points:  # moving the parameters spoiled the graph
+            self.gradients = self.problem.differentiate(self.problem.call(self.points), self.points)
+        vectors = self.space.split(u)
+        products = self.problem.euclidean_hessian(self.gradients, vectors)
+        parts = zip(self.charts, vectors, products, strict=True)
+        return self.space.join([chart.hessian(vector, product) for chart, vector, product in parts])
+
+
+class Problem:
+    """It writes points into the parameters to call the cost, and remembers the best one.
+
+    Call its methods without grad mode. ``second_order`` keeps the graph that `Iterate.hessian` needs.
+    """
+
+    def __init__(self, cost: Callable[[], Any], variables: list[Variable], *, second_order: bool) -> None:
+        self.cost, self.variables, self.second_order = cost, variables, second_order
+        self.space = Space(variables)
+        self.parameters = [one.parameter for one in variables]
+        self.narrowest = min((one.dtype for one in self.parameters), key=_digits)
+        self.longest = min(torch.finfo(one.dtype).max for one in variables)
+        self.evaluations = 0
+        self.best_value = math.inf
+        self.best_points: list[Tensor] | None = None
+        self.least_noise = 0.0
+        self.last_non_finite = 0  # the number of the last evaluation that was not finite
+        self.held: list[Tensor] | None = None
+        self.graph_at: list[Tensor] | None = None
+
+    @property
+    def eps(self) -> float:
+        return torch.finfo(self.narrowest).eps
+
+    def note_precision(self, dtype: torch.dtype) -> None:
+        """Some part of the cost is computed in this dtype."""
+        self.narrowest = min(self.narrowest, dtype, key=_digits)
+
+    def write(self, points: list[Tensor]) -> None:
+        if points is not self.held:
+            self.held = self.graph_at = None  # an interrupt may leave the write half done
+            for variable, x in zip(self.variables, points, strict=True):
+                variable.parameter.copy_(variable.as_weight(x))
+            self.held = points
+
+    def call(self, points: list[Tensor]) -> Tensor:
+        self.write(points)
+        self.evaluations += 1
+        with torch.enable_grad():
+            value = self.cost()
+        if not isinstance(value, Tensor):
+            raise ValueError(
+                f"the cost returned a {type(value).__name__}: return a scalar tensor, without `.item()`"
+            )
+        if value.numel() != 1:
+            raise ValueError(
+                f"the cost returned a tensor of shape {tuple(value.shape)}, which is no scalar: "
+                "reduce it with `.sum()` or `.mean()`"
+            )
+        if not value.is_floating_point():
+            remedy = "return its `.real` part or its `.abs()`" if value.is_complex() else "it has no gradient"
+            raise ValueError(f"the cost has dtype {value.dtype}, and must be a real number: {remedy}")
+        return value
+
+    def differentiate(
+        self, value: Tensor, points: list[Tensor], *, allow_unused: bool = True
+    ) -> Sequence[Tensor]:
+        """Away from the start, a branch of the cost may leave a parameter out."""
+        gradients: Sequence[Tensor | None] = [None] * len(points)
+        if value.requires_grad:
+            gradients = torch.autograd.grad(
+                value, self.parameters, create_graph=self.second_order, allow_unused=True
+            )
+        self.graph_at = points
+        if not allow_unused:
+            for variable, gradient in zip(self.variables, gradients, strict=True):
+                if gradient is None:
+                    raise ValueError(
+                        f"the cost does not depend on {variable.name} as far as autograd can tell: leave it "
+                        "out of params, or compute the cost from it without `.detach()`, `.data` or NumPy"
+                    )
+        return [
+            torch.zeros_like(parameter) if gradient is None else gradient
+            for parameter, gradient in zip(self.parameters, gradients, strict=True)
+        ]
+
+    def evaluate(self, points: list[Tensor], previous: Iterate) -> Iterate | None:
+        cost = self.call(points)
+        value = cost.item()
+        if not math.isfinite(value):
+            self.last_non_finite = self.evaluations
+            return None
+        if value < self.best_value:
+            self.best_value, self.best_points = value, points
+        return Iterate(self, points, value, self.differentiate(cost, points), previous)
+
+    def euclidean_hessian(self, gradients: Sequence[Tensor], vectors: list[Tensor]) -> list[Tensor]:
+        outputs, weights = [], []
+        for variable, gradient, u in zip(self.variables, gradients, vectors, strict=True):
+            if gradient.requires_grad:  # that of a linear cost is a constant
+                outputs.append(gradient)
+                weights.append(variable.as_weight(u).to(gradient.dtype))
+        if not outputs:
+            return [torch.zeros_like(u) for u in vectors]
+        try:
+            products = torch.autograd.grad(
+                outputs, self.parameters, weights, retain_graph=True, materialize_grads=True
+            )
+        except (NotImplementedError, RuntimeError) as error:
+            if "not implemented" not in str(error) and "once_differentiable" not in str(error):
+                raise
+            raise ValueError(
+                f"autograd has no second derivative of the cost ({error}): use method='lbfgs' or 'cg'"
+            ) from error
+        return [one.as_point(product) for one, product in zip(self.variables, products, strict=True)]
+
+
+def dot(u: Tensor, v: Tensor) -> float:
+    return torch.dot(u, v).item()
+
+
+def root_of_dot(u: Tensor, v: Tensor) -> float:
+    """√|u·v|, also where the products overflow or underflow."""
+    square = abs(dot(u, v))
+    if 1e-30 < square < 1e30:
+        return math.sqrt(square)
+    first, second = (one.abs().max().item() or 1.0 for one in (u, v))
+    return math.sqrt(abs(dot(u / first, v / second))) * math.sqrt(first) * math.sqrt(second)
+
+
+def norm(x: Tensor) -> float:
+    length = torch.linalg.vector_norm(x).item()
+    if 1e-15 < length < 1e15:
+        return length
+    largest = x.abs().max().item() or 1.0
+    return torch.linalg.vector_norm(x / largest).item() * largest
+
+
+def _digits(dtype: torch.dtype) -> float:
+    return -torch.finfo(dtype).eps

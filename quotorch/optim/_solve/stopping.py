@@ -1,0 +1,70 @@
+"""When a solver has stopped making progress, what is to blame, and how to say so."""
+
+import torch
+
+from quotorch.optim._solve.problem import Iterate, norm
+
+_REASONS = {
+    "converged": "Converged: the gradient's norm is {norm}, within the tolerance of {tolerance}.",
+    "iterations": "{short} The limit on iterations was reached: raise max_iterations, or call again.",
+    "callback": "{short} The callback asked to stop.",
+    "precision": "{short} Rounding hides any progress, so {dtype} can go no further: {widen}.",
+    "unbounded": "{short} The cost seems to have no lower bound: check its sign, or add a constraint.",
+    "non-finite": (
+        "{short} Every further step makes the cost or its gradient non-finite: its minimum may lie at the "
+        "edge of where it is defined."
+    ),
+    "noisy": (
+        "{short} The cost gives different values at the same point: turn off dropout with `model.eval()`, "
+        "and use the same data in every call."
+    ),
+    "stalled": (
+        "{short} No step lowers the cost: it may have a kink or a jump here, or a wrong gradient, which "
+        "`quotorch.verify.check_gradient` finds."
+    ),
+}
+
+
+class Progress:
+    """Counts the steps since the cost or the gradient's norm last set a clear record."""
+
+    def __init__(self, start: Iterate) -> None:
+        self.value, self.gradient_norm = start.value, start.gradient_norm
+        self.idle = 0
+
+    def is_exhausted(self, at: Iterate, patience: int) -> bool:
+        self.idle += 1
+        if at.gradient_norm < 0.9 * self.gradient_norm:
+            self.gradient_norm, self.value, self.idle = at.gradient_norm, min(self.value, at.value), 0
+        elif self.idle >= patience and at.value < self.value - at.rounding:
+            self.value, self.idle = at.value, 0
+        return self.idle >= patience
+
+
+def diagnose(at: Iterate, *, met_non_finite: bool) -> str:
+    """The status of a solver that cannot go on from ``at``."""
+    problem = at.problem
+    if abs(problem.call(at.points).item() - at.value) > at.noise:
+        return "noisy"
+    if at.gradient_rounding > 0.25:
+        return "precision"
+    # Just past a smooth minimum the gradient is far larger. Past a kink it only turns round.
+    direction = at.steepest_descent()
+    length = problem.eps ** (1 / 3) * (at.size or 1.0) / (norm(direction) or 1.0)
+    nearby = at.step(direction, length)
+    if nearby is not None and norm(nearby.differential - at.differential) > 4 * norm(at.differential):
+        return "precision"
+    return "non-finite" if met_non_finite or nearby is None else "stalled"
+
+
+def reason_for(status: str, at: Iterate, tolerance: float) -> str:
+    figures = {"norm": f"{at.gradient_norm:.2g}", "tolerance": f"{tolerance:g}"}
+    limits = torch.finfo(at.problem.narrowest)
+    return _REASONS[status].format(
+        short="Not converged: the gradient's norm is {norm}, above the tolerance of {tolerance}.".format(
+            **figures
+        ),
+        dtype=limits.dtype,
+        widen="raise the tolerance" + ("" if limits.bits == 64 else ", or use float64"),
+        **figures,
+    )

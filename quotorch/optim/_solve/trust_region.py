@@ -1,0 +1,90 @@
+"""Riemannian trust regions with truncated conjugate gradients (Absil, Baker and Gallivan, 2007).
+
+The region is a ball in the manifold's metric. The inner solve gets more exact as the gradient falls,
+which makes convergence superlinear.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from quotorch.optim._solve.problem import Iterate, dot
+
+_MOST_REJECTIONS = 30
+_MOST_PRODUCTS = 2000
+# The order of convergence is one more than this. At 1, the inner solve would follow the faint negative
+# curvature along a set of equal minima, such as a quotient's orbit (Rebjock and Boumal, 2024).
+_FORCING = 0.75
+
+
+class TrustRegion:
+    patience = 4
+
+    def __init__(self, tolerance: float) -> None:
+        self.tolerance = tolerance
+        self.radius = 1.0
+        self.steepest = 0.0
+
+    def step(self, at: Iterate) -> Iterate | None:
+        self.steepest = max(self.steepest, at.gradient_norm)
+        radius = self.radius
+        for _ in range(_MOST_REJECTIONS):
+            u, length, predicted = self._solve_model(at, radius)
+            if not predicted > 0:
+                break
+            end = at.step(u, 1.0)
+            agreement = -math.inf if end is None else _fall(at, end, u) / predicted
+            if not agreement >= 0.25:
+                radius = length / 4
+            elif agreement > 0.75 and length == radius:
+                radius *= 3
+            if agreement > 0.1:
+                self.radius = radius
+                return end
+        return None
+
+    def _solve_model(self, at: Iterate, radius: float) -> tuple[Tensor, float, float]:
+        """A step within the radius that lowers the quadratic model, its length, and the model's fall."""
+        # For a gradient of length one, so that no square leaves the dtype's range.
+        unit = at.steepness
+        bound = (radius / unit) * (radius / unit)
+        forcing = min(0.1, (at.gradient_norm / self.steepest) ** _FORCING)
+        goal = max(forcing, 0.1 * self.tolerance / at.gradient_norm, at.gradient_rounding)
+        residual, direction = at.differential / unit, at.steepest_descent()
+        u, fall, square = torch.zeros_like(residual), 0.0, 1.0
+        uu, ud, dd = 0.0, 0.0, 1.0  # the metric's products of u and the direction, kept by recurrence
+        for _ in range(min(2 * len(u), _MOST_PRODUCTS)):
+            product = at.hessian(direction)
+            curvature = dot(direction, product)
+            if not math.isfinite(curvature):
+                curvature = 0.0  # no Hessian here: trust the slope alone
+            along = square / curvature if curvature > 0 else math.inf
+            reach = uu + along * (2 * ud + along * dd)
+            if not reach < bound:
+                along = (math.sqrt(ud * ud + dd * (bound - uu)) - ud) / dd
+                fall += along * (square - along * curvature / 2)
+                return u.add_(direction, alpha=along).mul_(unit), radius, fall * unit * unit
+            u.add_(direction, alpha=along)
+            uu, fall = reach, fall + along * square / 2
+            residual.add_(product, alpha=along)
+            preconditioned = at.precondition(residual)
+            before, square = square, dot(residual, preconditioned)
+            if not square > goal * goal:
+                break
+            weight = square / before
+            direction = at.tangent_(direction.mul_(weight).sub_(preconditioned))
+            ud, dd = weight * (ud + along * dd), square + weight * weight * dd
+        return u.mul_(unit), math.sqrt(uu) * unit, fall * unit * unit
+
+
+def _fall(start: Iterate, end: Iterate, u: Tensor) -> float:
+    """By the two costs or, where rounding hides their difference, by the two slopes and gradients."""
+    slope, fall = end.slope(u), start.value - end.value
+    if not math.isfinite(slope):
+        start.problem.last_non_finite = start.problem.evaluations
+        return -math.inf
+    if abs(fall) > start.noise:
+        return fall
+    fall = -(start.slope(u) + slope) / 2
+    return fall if fall > start.noise or end.gradient_norm < start.gradient_norm else 0.0

@@ -1,0 +1,120 @@
+"""The parameters that `minimize` moves, each as a point of its manifold and as a piece of one long vector."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quotorch._precision import working_dtype
+from quotorch._sharding import is_sharded
+from quotorch.optim._solve.chart import chart_at, with_true_retraction
+
+Parameters = Tensor | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
+
+
+class Variable:
+    """One parameter. Its *point* is its matrix as the manifold sees it, in at least float32."""
+
+    def __init__(self, parameter: Tensor, manifold: Any, name: str) -> None:
+        self.parameter, self.name = parameter, name
+        self._layout = manifold if hasattr(type(manifold), "to_matrix") else None
+        self.manifold: Any = with_true_retraction(manifold if self._layout is None else manifold.base)
+        self.dtype = working_dtype(parameter.dtype)
+        self.size = parameter.numel() * (2 if parameter.is_complex() else 1)
+
+    def as_point(self, weight: Tensor) -> Tensor:
+        if weight.is_sparse or weight.dtype != self.dtype:
+            weight = weight.to_dense().to(self.dtype)
+        return weight if self._layout is None else self._layout.to_matrix(weight)
+
+    def as_weight(self, point: Tensor) -> Tensor:
+        return point if self._layout is None else self._layout.from_matrix(point)
+
+    def start(self) -> Tensor:
+        """The parameter's point, or the nearest one on its manifold."""
+        x = self.as_point(self.parameter.detach().as_subclass(Tensor).clone())
+        if not x.isfinite().all():
+            raise ValueError(f"{self.name} holds NaN or infinity: start from a finite point")
+        if self.manifold is None:
+            return x
+        try:
+            if not self.manifold.check_point_on_manifold(x):
+                x = self.manifold.projx(x)
+            self.manifold.assert_check_point_on_manifold(x, atol=1e-3, rtol=1e-3)
+        except (ValueError, RuntimeError) as error:
+            raise ValueError(f"{self.name} cannot start on its manifold: {error}") from error
+        # The check lets float32's rounding pass. The first step would remove it, and so jump in cost.
+        zero = torch.zeros_like(x)
+        return chart_at(self.manifold, x, zero).retract(zero, 0.0)
+
+
+class Space:
+    """Joins the variables' vectors into one real vector, of the widest dtype and on the first's device."""
+
+    def __init__(self, variables: Sequence[Variable]) -> None:
+        self.variables = variables
+        self.sizes = [one.size for one in variables]
+        wide = any(one.dtype in (torch.float64, torch.complex128) for one in variables)
+        self.dtype = torch.float64 if wide else torch.float32
+        self.device = variables[0].parameter.device
+        # Even a conversion that changes nothing is a noticeable part of a small problem's iteration.
+        self._uniform = all(
+            (one.dtype, one.parameter.device) == (self.dtype, self.device) for one in variables
+        )
+
+    def join(self, vectors: Iterable[Tensor]) -> Tensor:
+        """With one variable, the result may share its argument's memory."""
+        pieces = []
+        for variable, vector in zip(self.variables, vectors, strict=True):
+            weight = variable.as_weight(vector)
+            if not self._uniform:
+                weight = torch.view_as_real(weight.resolve_conj()) if weight.is_complex() else weight
+                weight = weight.to(self.device, self.dtype)
+            pieces.append(weight.flatten())
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    def split(self, joined: Tensor) -> list[Tensor]:
+        vectors = []
+        pieces = joined.split(self.sizes) if len(self.sizes) > 1 else (joined,)
+        for variable, piece in zip(self.variables, pieces, strict=True):
+            like = variable.parameter
+            if not self._uniform:
+                # Not view_as_complex, which needs an even offset.
+                piece = torch.complex(piece[::2], piece[1::2]) if like.is_complex() else piece
+                piece = piece.to(like.device)
+            vectors.append(variable.as_point(piece.view_as(like)))
+        return vectors
+
+
+def variables_of(params: Parameters) -> list[Variable]:
+    """The trainable parameters, each once."""
+    if isinstance(params, Tensor):
+        params = [params]
+    if isinstance(params, torch.nn.Module | dict | set) or not isinstance(params, Iterable):
+        raise TypeError(
+            f"params is a {type(params).__name__}: give a tensor, a list of tensors, or `model.parameters()`"
+        )
+    found: dict[int, Variable] = {}
+    for index, entry in enumerate(params):
+        name, parameter = entry if isinstance(entry, tuple) and len(entry) == 2 else (None, entry)
+        if not isinstance(parameter, Tensor) or not isinstance(name, str | None):
+            raise TypeError(f"params holds a {type(entry).__name__}: give tensors, with no groups or options")
+        if parameter.requires_grad and parameter.numel() and id(parameter) not in found:
+            manifold = getattr(parameter, "manifold", None)
+            name = name or getattr(manifold, "label", f"parameter {index} of shape {tuple(parameter.shape)}")
+            _check(parameter, name)
+            found[id(parameter)] = Variable(parameter, manifold, name)
+    if not found:
+        raise ValueError(
+            "params holds no tensor that requires a gradient: wrap a point in `geoopt.ManifoldParameter`, "
+            "and a plain tensor in `torch.nn.Parameter`"
+        )
+    return list(found.values())
+
+
+def _check(parameter: Tensor, name: str) -> None:
+    if not parameter.is_leaf:
+        raise ValueError(f"{name} is computed from other tensors: give those, or make a parameter of it")
+    if is_sharded(parameter) or parameter.is_meta:
+        raise ValueError(f"{name} is sharded or on the meta device: `minimize` needs whole tensors")

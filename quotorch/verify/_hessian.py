@@ -1,0 +1,110 @@
+"""`check_hessian`: f(Retr(tu)) = f(x) + ⟨df, Retr(tu) − x⟩ + t²/2·⟨Hess f[u], u⟩ + O(t³).
+
+The middle term follows the retraction's own curve, so the test holds for one of first order too.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import geoopt
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from quotorch.optim._solve.problem import Iterate, Problem
+from quotorch.optim._solve.start import first_iterate
+from quotorch.optim._solve.variables import Variable
+from quotorch.verify._check import Measure, UndecidedError, run_check, slope_measure, tolerance_for
+from quotorch.verify._gradient import check_subjects
+from quotorch.verify._objective import Loss, Objective
+from quotorch.verify._probe import dot, noise_like, pairings, size
+from quotorch.verify._report import Report
+from quotorch.verify._slope import rounding_noise, taylor_curve
+from quotorch.verify._state import seeded
+
+
+@torch.inference_mode(False)
+def check_hessian(
+    subject: Module | Tensor,
+    loss: Loss,
+    *,
+    weight: Module | str | None = None,
+    manifold: geoopt.Manifold | None = None,
+    seed: int = 0,
+) -> Report:
+    """Check the Hessian of ``loss(subject)`` that trust regions use, by a Taylor slope and by its symmetry.
+
+    Args:
+        subject: a model, or a tensor.
+        weight: a layer of the model, or its name, or a parameter's name. By default each
+            constrained weight is checked, or each trainable parameter if none is constrained.
+        manifold: by default the weight's own, or else Euclidean space.
+    """
+    rows = []
+    for objective in check_subjects(subject, loss, weight, manifold, seed):
+        x = objective.x
+        for name, check in {"slope": _taylor_test, "symmetry": _symmetry}.items():
+            with seeded(seed + 1, x.device), torch.no_grad():  # directions unlike the loss's own draws
+                measure = partial(_at_start, objective, manifold or objective.manifold, check)
+                rows.append(run_check(f"{objective.name}: {name}", measure, tolerance_for(x.dtype, None)))
+    return Report(f"{type(subject).__name__}: Hessian of the loss", tuple(rows))
+
+
+def _at_start(
+    objective: Objective, manifold: geoopt.Manifold | None, check: Callable[[Iterate], Measure]
+) -> Measure:
+    x = objective.x.clone().requires_grad_()
+    problem = Problem(
+        lambda: objective.evaluate(x), [Variable(x, manifold, objective.name)], second_order=True
+    )
+    return check(first_iterate(problem))
+
+
+def _tangent(at: Iterate) -> Tensor:
+    u = at.tangent_(noise_like(at.differential))
+    if size(u) < 1e-3 / math.sqrt(u.numel()):
+        raise UndecidedError("the manifold has no direction to move in")
+    return at.tangent_(u / size(u))
+
+
+def _taylor_test(at: Iterate) -> Measure:
+    u = _tangent(at)
+    product = at.hessian(u)
+    # Along a random direction the curvature may cancel. Along the Hessian's product it is large.
+    steps = [u] + ([at.tangent_(product / size(product))] if size(product) > 0 else [])
+    steps = [step * min(at.size or 1.0, 1.0) / 2 for step in steps]
+    curvatures = [dot(step, at.hessian(step)) for step in steps]
+    origin = at.space.join(at.points)
+
+    def remainder(step: Tensor, curvature: float, t: float) -> float:
+        points = at.retract(step, t)
+        rise = at.problem.call(points).item() - at.value
+        return rise - dot(at.differential, at.space.join(points) - origin) - t * t * curvature / 2
+
+    def error(t: float) -> float:
+        # Both ways, as on one side alone the terms in t³ and t⁴ can cancel.
+        pairs = list(zip(steps, curvatures, strict=True))
+        return math.hypot(*(remainder(*pair, sign * t) for pair in pairs for sign in (1, -1)))
+
+    noise = max(rounding_noise(error, at.problem.eps * (at.size or 1.0) / size(steps[0])), at.rounding / 8)
+    # geoopt's hyperboloid clamps the length of a short step, which leaves an error of the first order.
+    curvature = max(map(abs, curvatures))
+    curve = taylor_curve(error, expected=3, noise=noise, slack=1e-7 * curvature)
+    found = slope_measure(curve)
+    # At the shortest fitted step, a wrong second derivative must have been able to show.
+    shortest = curve.steps[max(curve.fitted.stop - 1, 0)]
+    quadratic = shortest * shortest * curvature / 2
+    if found.residual <= (found.tolerance or 0) and 0 < quadratic < 200 * noise:
+        raise UndecidedError(f"rounding hides the second derivative in {u.dtype}: try float64, or other data")
+    return found
+
+
+def _symmetry(at: Iterate) -> Measure:
+    us = [_tangent(at) for _ in range(3)]
+    products = [at.hessian(u) for u in us]
+    matrix = pairings(dot, us, products)
+    # The cost's curvature and the manifold's may cancel, and leave only their rounding.
+    terms = math.hypot(*map(size, at.euclidean)) / (at.size or 1.0)
+    scale = max(*map(size, products), terms) / math.sqrt(us[0].numel())
+    return Measure(size(matrix - matrix.T) / (max(size(matrix), scale) or 1.0))
