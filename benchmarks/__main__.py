@@ -3,13 +3,14 @@
 import click
 import torch
 
-from benchmarks import clients, growth, steps, timing
+from benchmarks import clients, growth, solvers, steps, timing
 from benchmarks.chart import save_chart
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         *(steps.stiefel, steps.many, steps.quotient, clients.triplets, clients.retrieval),
+        *(solvers.solvers, solvers.iteration, growth.solver_growth),
         *(steps.plain, steps.resnet, steps.others, growth.growth),
     )
 }
@@ -20,7 +21,7 @@ SUITES = {
 @click.option("--device", default="cpu", show_default=True)
 @click.option("--chart", type=click.Path(dir_okay=False), help="Draw the peers' times into this file.")
 def main(suites, device, chart):
-    print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads, float32\n")
+    print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads\n")
     print("| work | by | ms | time against the first row |\n|---|---|--:|--:|")
     for name in suites or SUITES:
         torch.manual_seed(0)

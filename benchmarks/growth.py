@@ -1,12 +1,15 @@
 """How time and memory grow at ten times each size. Every case has a process of its own. Linux only."""
 
+import functools
 import json
 import subprocess
 import sys
 
+import quotorch as qt  # isort: skip (first, as it quiets geoopt's import)
+
+import geoopt
 import torch
 
-import quotorch as qt
 from benchmarks import steps
 from benchmarks.timing import median_seconds, seconds_of
 
@@ -41,6 +44,18 @@ def _retrieval(count, width):
     return lambda: qt.evaluation.retrieval(x, torch.arange(count) // 5)
 
 
+def _minimize(method, n, p):
+    """Twenty iterations on a cost that has no n×n matrix of its own."""
+    start, _ = steps.problem(n, p, "cpu")
+    diagonal = torch.linspace(0, 1, n).unsqueeze(1)
+
+    def solve():
+        x = geoopt.ManifoldParameter(start.clone(), manifold=qt.manifolds.Grassmann())
+        qt.optim.minimize(lambda: (diagonal * x * x).sum(), x, method=method, tolerance=0, max_iterations=20)
+
+    return solve
+
+
 _POINTS = [(2048, 128), (20480, 128), (2048, 1280)]
 CASES = {
     "narrow Stiefel step": (_stiefel, [(784, 20), (7840, 20), (784, 200)]),
@@ -48,6 +63,10 @@ CASES = {
     "Stiefel step, Adam": (_adam, _POINTS),
     "quotient step": (_quotient, _POINTS),
     "matrices of 64 rows": (_many, [(200, 16), (2000, 16)]),
+    **{
+        f"minimize, {method}": (functools.partial(_minimize, method), [(20_000, 10), (200_000, 10)])
+        for method in ("lbfgs", "cg", "trust-region")
+    },
     "triplets": (_triplets, [(819, 128), (8192, 128)]),
     "retrieval": (_retrieval, [(20_000, 128), (200_000, 128), (60_000, 512)]),
 }
@@ -70,9 +89,17 @@ def _measure(name, size):
 
 
 def growth(_):
+    _print_table(name for name in CASES if not name.startswith("minimize"))
+
+
+def solver_growth(_):
+    _print_table(name for name in CASES if name.startswith("minimize"))
+
+
+def _print_table(names):
     print("\n| work, on the CPU | size | ms | peak MB beyond the input |\n|---|---|--:|--:|")
-    for name, (_, sizes) in CASES.items():
-        for size in sizes:
+    for name in names:
+        for size in CASES[name][1]:
             line = [sys.executable, "-m", "benchmarks.growth", json.dumps([name, size])]
             seconds, memory = json.loads(subprocess.check_output(line))
             print(f"| {name} | {size[0]:,}×{size[1]:,} | {seconds * 1e3:,.1f} | {memory:,.0f} |", flush=True)

@@ -1,5 +1,6 @@
 """Interleaved timing: every contender runs in every round, so that all meet the same machine."""
 
+import math
 import statistics
 import time
 
@@ -35,9 +36,13 @@ def _wait_for_device():
         torch.cuda.synchronize()
 
 
-def print_rows(work, times):
+def print_rows(work, times, *, longest=None):
+    """An infinite time is that of a contender which was stopped after ``longest`` seconds."""
     MEASURED.append((work, times))
     first = next(iter(times))
     for name, seconds in times.items():
-        ratio = "" if name == first else f"{seconds / times[first]:.3f}×"
-        print(f"| {work if name == first else ''} | {name} | {seconds * 1e3:,.2f} | {ratio} |", flush=True)
+        over, seconds = ("over ", longest) if seconds == math.inf else ("", seconds)
+        ratio = "" if name == first else f"{over}{seconds / times[first]:.3f}×"
+        print(
+            f"| {work if name == first else ''} | {name} | {over}{seconds * 1e3:,.2f} | {ratio} |", flush=True
+        )

@@ -13,7 +13,7 @@ from quotorch.samplers import ClassBalancedSampler
 from quotorch.training.loop import train_epochs
 
 # The rates are the last layers', each its best on a held-out part of the training set.
-RECIPE = Recipe(32, 5, 80, {"plain": 3e-4, "quotient": 3e-5, "stiefel": 3e-3})
+RECIPE = Recipe(32, 5, 80, {"plain": 3e-4, "quotient": 1e-4, "stiefel": 3e-3})
 _BODY_RATE = 2e-3
 _TEMPERATURE = 0.25
 _SIDE = 32  # of the net's input

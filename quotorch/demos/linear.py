@@ -14,7 +14,7 @@ from quotorch.training.loop import Objective, train_epochs
 # Each head's rate is its best on a held-out part of the training set: `python -m benchmarks.demo_rates`.
 RECIPES = {
     "digits": Recipe(8, 30, 60, {"plain": 0.1, "quotient": 1.0, "stiefel": 0.1}),
-    "mnist": Recipe(20, 100, 10, {"plain": 0.1, "quotient": 0.1, "stiefel": 0.1}),
+    "mnist": Recipe(20, 100, 10, {"plain": 0.1, "quotient": 1.0, "stiefel": 0.1}),
 }
 
 

@@ -27,7 +27,8 @@ class Quotient(TallMatrices):
 
     Args:
         metric: ``"preconditioned"`` (gradient ∇G⁻¹), ``"scale-invariant"`` (∇G) or
-            ``"euclidean"`` (∇). Only the last has an exact `dist`, `logmap` and `expmap`.
+            ``"euclidean"`` (∇). Only the last has an exact `dist`, `logmap` and `expmap`. The optimizers
+            damp the first, so that training is stable where the best L has a rank below p.
     """
 
     name = "Quotient"

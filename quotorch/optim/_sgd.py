@@ -15,9 +15,9 @@ class RiemannianSGD(Riemannian, torch.optim.SGD):  # type: ignore[misc]
     """Stochastic gradient descent with momentum, with the options of `torch.optim.SGD`.
 
     Args:
-        gradient: ``"riemannian"`` follows the gradient of the manifold's metric. ``"projected"``
-            only projects the Euclidean gradient, as the paper prints the update; on the
-            quotient that moves LLᵀ as plain SGD does, to first order.
+        gradient: ``"riemannian"`` follows the gradient of the manifold's metric, which on the quotient
+            is damped and not projected. ``"projected"`` only projects the Euclidean gradient, as the
+            paper prints the update; on the quotient that moves LLᵀ as plain SGD does, to first order.
     """
 
     def __init__(
