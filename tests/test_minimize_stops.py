@@ -48,6 +48,40 @@ def test_the_history_the_callback_and_the_limit(method, capsys):
 
 
 @each_method
+def test_a_callback_that_moves_a_parameter_or_returns_a_count_changes_nothing(method):
+    x = torch.nn.Parameter(torch.zeros(2).double())
+
+    def meddle(_):
+        with torch.no_grad():
+            x.clamp_(max=1)
+        return 7
+
+    assert minimize(lambda: ((x - 3) ** 2 + (x - 3) ** 4).sum(), x, method=method, callback=meddle).converged
+    close(x, [3.0, 3.0], 1e-6)
+    assert minimize(lambda: x.exp().sum(), x, callback=lambda _: x.sum() < 6).status == "callback"
+
+
+@each_method
+def test_float32_follows_slopes_under_a_large_offset_and_far_from_zero(method):
+    x = torch.nn.Parameter(torch.tensor([-1.2, 1]))
+    minimize(lambda: 1e4 + 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2, x, method=method)
+    close(x, [1.0, 1.0], 1e-3)
+    far = torch.nn.Parameter(torch.full((10_000,), 1e6))
+    minimize(lambda: (far - 2e6).square().mean(), far, method=method)
+    close(far, torch.full_like(far, 2e6), 1e-6)
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+@pytest.mark.parametrize("method", ["lbfgs", "cg"])
+def test_many_kinks_are_not_taken_for_rounding(method, seed):
+    torch.manual_seed(seed)
+    data, x = randn(40, 10), torch.nn.Parameter(torch.zeros(10).double())
+    target = data @ randn(10)
+    result = minimize(lambda: (data @ x - target).square().sum() + 20 * x.abs().sum(), x, method=method)
+    assert result.status == "stalled"
+
+
+@each_method
 def test_a_solved_start_and_a_limit_of_zero_take_no_step(method):
     x, cost, _ = eigenspace()
     assert minimize(cost, x, method=method, max_iterations=0).status == "iterations"
@@ -184,6 +218,7 @@ def test_a_bad_cost_is_explained_and_nothing_moves(cost, message):
         (lambda x: [("x", x), *torch.nn.Linear(2, 2).named_parameters()], {}, "does not depend on weight"),
         (lambda x: torch.nn.Parameter(torch.full((2,), math.nan)), {}, "holds NaN"),
         (lambda x: geoopt.ManifoldParameter(torch.zeros(4, 2), Quotient()), {}, "rank-deficient"),
+        (lambda x: geoopt.ManifoldParameter(1j * x.detach(), geoopt.Sphere()), {}, "is complex"),
         (lambda x: torch.nn.Parameter(torch.empty(2, device="meta")), {}, "meta device"),
     ],
 )

@@ -47,6 +47,26 @@ def test_geoopts_manifolds(name):
     passes_with_slope_three(check_hessian(x, lambda x: (weights * x).sum().sin() + x.pow(3).sum()))
 
 
+def test_no_step_reaches_the_edge_of_the_ball():
+    x = torch.tensor([0.0, 0.6, 0.75], dtype=torch.float64)
+    assert check_hessian(x, lambda x: (x - 0.3).square().sum(), manifold=geoopt.PoincareBall()).passed
+
+
+def test_a_function_that_is_differentiable_only_once_is_caught():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(context, u):
+            return 2 * context.saved_tensors[0] * u
+
+    assert check_hessian(torch.rand(5).double(), lambda x: Square.apply(x).sum()).failures == ["x: slope"]
+
+
 def test_a_model_is_checked_weight_by_weight_and_left_alone():
     model, inputs = small_model().double(), small_batch()[0].double()
     before = [one.clone() for one in model.parameters()]

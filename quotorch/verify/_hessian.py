@@ -73,7 +73,11 @@ def _taylor_test(at: Iterate) -> Measure:
     product = at.hessian(u)
     # Along a random direction the curvature may cancel. Along the Hessian's product it is large.
     steps = [u] + ([at.tangent_(product / size(product))] if size(product) > 0 else [])
-    steps = [step * min(at.size or 1.0, 1.0) / 2 for step in steps]
+    # No longer than about 1/2 in the metric, so that none reaches the edge of a ball.
+    steps = [
+        step * min(at.size or 1.0, 1.0, abs(dot(step, at.precondition(step))) ** 0.5 or 1.0) / 2
+        for step in steps
+    ]
     curvatures = [dot(step, at.hessian(step)) for step in steps]
     origin = at.space.join(at.points)
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -56,7 +57,7 @@ def minimize(
         max_iterations: the most steps to take.
         memory: how many past steps L-BFGS keeps. Each takes twice the parameters' memory.
         callback: is called after each step with its entry of the history, while the parameters hold that
-            step's point. It returns True to stop.
+            step's point. It returns True to stop. What it writes into the parameters is undone.
         progress: show a progress bar on stderr.
 
     Returns:
@@ -127,7 +128,11 @@ class _Run:
     def report_to(self, callback: Callable[[Iteration], bool | None]) -> bool:
         self.problem.write(self.at.points)
         with torch.enable_grad():
-            return bool(callback(self.history[-1]))
+            answer: object = callback(self.history[-1])
+        self.problem.forget_parameters()
+        # Only a truth value stops: `lambda step: file.write(...)` returns a count.
+        answer = answer.item() if isinstance(answer, Tensor | np.generic) and answer.ndim == 0 else answer
+        return answer is True
 
     def result(self, status: str, tolerance: float) -> Result:
         return Result(

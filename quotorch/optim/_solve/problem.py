@@ -143,9 +143,13 @@ class Problem:
         """Some part of the cost is computed in this dtype."""
         self.narrowest = min(self.narrowest, dtype, key=_digits)
 
+    def forget_parameters(self) -> None:
+        """They may no longer hold the last point that was written."""
+        self.held = self.graph_at = None
+
     def write(self, points: list[Tensor]) -> None:
         if points is not self.held:
-            self.held = self.graph_at = None  # an interrupt may leave the write half done
+            self.forget_parameters()  # an interrupt may leave the write half done
             for variable, x in zip(self.variables, points, strict=True):
                 variable.parameter.copy_(variable.as_weight(x))
             self.held = points
@@ -214,7 +218,7 @@ class Problem:
                 outputs, self.parameters, weights, retain_graph=True, materialize_grads=True
             )
         except (NotImplementedError, RuntimeError) as error:
-            if "not implemented" not in str(error) and "once_differentiable" not in str(error):
+            if "not implemented" not in str(error):
                 raise
             raise ValueError(
                 f"autograd has no second derivative of the cost ({error}): use method='lbfgs' or 'cg'"

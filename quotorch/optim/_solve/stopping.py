@@ -48,13 +48,16 @@ def diagnose(at: Iterate, *, met_non_finite: bool) -> str:
         return "noisy"
     if at.gradient_rounding > 0.25:
         return "precision"
-    # Just past a smooth minimum the gradient is far larger. Past a kink it only turns round.
     direction = at.steepest_descent()
     length = problem.eps ** (1 / 3) * (at.size or 1.0) / (norm(direction) or 1.0)
-    nearby = at.step(direction, length)
-    if nearby is not None and norm(nearby.differential - at.differential) > 4 * norm(at.differential):
+    far, near = at.step(direction, length), at.step(direction, length / 8)
+    if far is None or near is None:
+        return "non-finite"
+    # Past a smooth minimum the gradient is far larger, and grows with the distance. At a kink it jumps.
+    more, less = (norm(one.differential - at.differential) for one in (far, near))
+    if more > 4 * max(norm(at.differential), less) or -length * at.slope(direction) < at.rounding:
         return "precision"
-    return "non-finite" if met_non_finite or nearby is None else "stalled"
+    return "non-finite" if met_non_finite else "stalled"
 
 
 def reason_for(status: str, at: Iterate, tolerance: float) -> str:

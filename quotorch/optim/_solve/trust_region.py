@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from quotorch.optim._solve.problem import Iterate, dot
+from quotorch.optim._solve.problem import Iterate, dot, norm
 
 _MOST_REJECTIONS = 30
 _MOST_PRODUCTS = 2000
@@ -19,7 +19,7 @@ _FORCING = 0.75
 
 
 class TrustRegion:
-    patience = 4
+    patience = 15
 
     def __init__(self, tolerance: float) -> None:
         self.tolerance = tolerance
@@ -28,7 +28,8 @@ class TrustRegion:
 
     def step(self, at: Iterate) -> Iterate | None:
         self.steepest = max(self.steepest, at.gradient_norm)
-        radius = self.radius
+        # A shorter step would be rounded away.
+        radius = max(self.radius, 30 * at.problem.eps * at.size / (norm(at.steepest_descent()) or 1.0))
         for _ in range(_MOST_REJECTIONS):
             u, length, predicted = self._solve_model(at, radius)
             if not predicted > 0:
@@ -79,12 +80,13 @@ class TrustRegion:
 
 
 def _fall(start: Iterate, end: Iterate, u: Tensor) -> float:
-    """By the two costs or, where rounding hides their difference, by the two slopes and gradients."""
+    """By the two costs or, where rounding hides their difference, by the two slopes."""
     slope, fall = end.slope(u), start.value - end.value
     if not math.isfinite(slope):
         start.problem.last_non_finite = start.problem.evaluations
         return -math.inf
     if abs(fall) > start.noise:
         return fall
-    fall = -(start.slope(u) + slope) / 2
-    return fall if fall > start.noise or end.gradient_norm < start.gradient_norm else 0.0
+    if start.gradient_rounding > 0.01 and end.gradient_norm >= start.gradient_norm:
+        return 0.0  # the slopes are mostly rounding too
+    return -(start.slope(u) + slope) / 2

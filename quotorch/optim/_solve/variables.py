@@ -38,6 +38,10 @@ class Variable:
             raise ValueError(f"{self.name} holds NaN or infinity: start from a finite point")
         if self.manifold is None:
             return x
+        if x.is_complex() and not hasattr(type(self.manifold), "_chart"):
+            raise ValueError(
+                f"{self.name} is complex, and its manifold is not: use quotorch's Stiefel or Grassmann"
+            )
         try:
             if not self.manifold.check_point_on_manifold(x):
                 x = self.manifold.projx(x)
