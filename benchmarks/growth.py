@@ -45,13 +45,14 @@ def _retrieval(count, width):
 
 
 def _minimize(method, n, p):
-    """Twenty iterations on a cost that has no n×n matrix of its own."""
+    """On a cost that has no n×n matrix of its own. A trust region's iteration is many products."""
     start, _ = steps.problem(n, p, "cpu")
+    options = {"method": method, "tolerance": 0, "max_iterations": 6 if method == "trust-region" else 20}
     diagonal = torch.linspace(0, 1, n).unsqueeze(1)
 
     def solve():
         x = geoopt.ManifoldParameter(start.clone(), manifold=qt.manifolds.Grassmann())
-        qt.optim.minimize(lambda: (diagonal * x * x).sum(), x, method=method, tolerance=0, max_iterations=20)
+        qt.optim.minimize(lambda: (diagonal * x * x).sum(), x, **options)
 
     return solve
 

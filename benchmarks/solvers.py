@@ -17,7 +17,7 @@ from pymanopt.optimizers import ConjugateGradient, TrustRegions
 from benchmarks.timing import median_seconds, print_rows
 
 _LONGEST = 25.0  # seconds, after which a solver is stopped
-_ROUNDS = 7
+_ROUNDS = 5
 
 
 @dataclass

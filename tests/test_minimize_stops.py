@@ -103,6 +103,12 @@ def test_past_convergence_it_says_that_the_dtype_can_go_no_further(method, dtype
         assert result.value == pytest.approx(least, rel=10 * torch.finfo(dtype).eps)
 
 
+def test_slow_convergence_is_not_taken_for_the_end_of_precision():
+    weights, x = torch.logspace(0, 4, 200).double(), randn(200).requires_grad_()
+    result = minimize(lambda: 1e6 + (weights * x * x).sum(), x, tolerance=1e-9, max_iterations=5000)
+    assert result.converged
+
+
 @each_method
 def test_a_cost_that_cancels_to_zero_is_solved_by_its_slopes(method):
     data, truth, x = 10 * randn(1000, 10), randn(10), randn(10).requires_grad_()

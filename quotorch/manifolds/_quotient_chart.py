@@ -83,7 +83,8 @@ class PreconditionedChart(QuotientChart):
         return self._values + torch.maximum(damping, self._least)
 
     def _measured_curvature(self, step: Tensor, change: Tensor) -> float | None:
-        ratio = (widest(change).norm() / (widest(step) @ self._basis * self._values).norm()).item()
+        scaled = widest(step) @ self._basis * self._values
+        ratio = (torch.linalg.vector_norm(widest(change)) / torch.linalg.vector_norm(scaled)).item()
         return ratio if 0 < ratio < math.inf else None
 
 

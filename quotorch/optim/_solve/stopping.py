@@ -30,10 +30,11 @@ class Progress:
 
     def __init__(self, start: Iterate) -> None:
         self.value, self.gradient_norm = start.value, start.gradient_norm
-        self.idle = 0
+        self.idle = self.steps = 0
 
     def is_exhausted(self, at: Iterate, patience: int) -> bool:
-        self.idle += 1
+        self.idle, self.steps = self.idle + 1, self.steps + 1
+        patience = max(patience, self.steps // 5)  # a problem that is slow to solve is slow to set records
         if at.gradient_norm < 0.9 * self.gradient_norm:
             self.gradient_norm, self.value, self.idle = at.gradient_norm, min(self.value, at.value), 0
         elif self.idle >= patience and at.value < self.value - at.rounding:
