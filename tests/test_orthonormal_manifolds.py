@@ -154,6 +154,12 @@ def test_distance_and_logarithm_have_gradients(name):
     assert torch.autograd.grad(manifold.dist2(x, y), y)[0].abs().max() < 1e-12
 
 
+def test_a_batch_of_large_rotations():
+    manifold = SpecialOrthogonal()
+    for points in (manifold.random(4, 170, 170), manifold.projx(torch.randn(4, 170, 170))):
+        close(torch.tensor(np.linalg.det(points.double().numpy())), torch.ones(4), 1e-4)
+
+
 def test_what_is_no_rotation_is_explained():
     manifold, half_turn = SpecialOrthogonal(), torch.tensor([1.0, -1, -1]).diag()
     with pytest.raises(ValueError, match="reflection"):

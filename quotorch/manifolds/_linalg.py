@@ -40,6 +40,13 @@ def inverse_cholesky_factor(gram: Tensor, identity: Tensor) -> tuple[Tensor, Ten
     return torch.linalg.solve_triangular(r, identity, upper=True, left=False), failed
 
 
+def determinant_sign(a: Tensor) -> Tensor:
+    # After torch.set_num_threads, MKL's LU can hang on a batch of matrices with more than about 150 rows.
+    if a.is_cpu and a.dim() > 2 and a.shape[-1] > 128:
+        return torch.stack([determinant_sign(one) for one in a])
+    return torch.linalg.slogdet(a).sign
+
+
 def angles(sines: Tensor, cosines: Tensor) -> Tensor:
     """The angles whose sines and cosines are the two matrices' singular values. Either alone loses digits."""
     return torch.atan2(torch.linalg.svdvals(sines).flip(-1), torch.linalg.svdvals(cosines))
@@ -56,7 +63,7 @@ def polar_factor(y: Tensor, *, rotation: bool = False) -> Tensor:
     finite = y.isfinite().all(dim=(-2, -1), keepdim=True)
     u, s, vh = torch.linalg.svd(torch.where(finite, y.detach(), 0), full_matrices=False)
     if rotation:
-        signs = torch.cat([torch.ones_like(s[..., 1:]), torch.linalg.slogdet(u @ vh).sign.unsqueeze(-1)], -1)
+        signs = torch.cat([torch.ones_like(s[..., 1:]), determinant_sign(u @ vh).unsqueeze(-1)], -1)
         u = u * signs.unsqueeze(-2)
     polar = torch.where(finite, u @ vh, torch.nan)
     if not is_differentiated(y):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from quotorch._precision import in_working_precision, widest
-from quotorch.manifolds._linalg import angles, identity_like, polar_factor
+from quotorch.manifolds._linalg import angles, determinant_sign, identity_like, polar_factor
 from quotorch.manifolds._matrix import Verdict
 from quotorch.manifolds._orthonormal import Orthonormal, OrthonormalStepper
 
@@ -84,7 +84,7 @@ class SpecialOrthogonal(Orthonormal):
 
 
 def _orientation(q: Tensor) -> Tensor:
-    return torch.linalg.slogdet(q.detach()).sign[..., None, None]
+    return determinant_sign(q.detach())[..., None, None]
 
 
 def _oriented(q: Tensor) -> Tensor:
