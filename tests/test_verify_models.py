@@ -8,7 +8,7 @@ import geoopt
 import numpy as np
 import pytest
 import torch
-from helpers import MANIFOLDS, conditioned, orthonormal
+from helpers import MANIFOLDS, conditioned, is_quotient, orthonormal
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -37,7 +37,7 @@ def scaled_backward(x, factor):
 
 @pytest.mark.parametrize("manifold", MANIFOLDS)
 def test_a_right_gradient_passes_and_a_wrong_one_fails(manifold, dtype, device):
-    x = orthonormal(6, 3) if isinstance(manifold, qt.manifolds.Stiefel) else conditioned(6, 3, condition=3)
+    x = conditioned(6, 3, condition=3) if is_quotient(manifold) else orthonormal(6, 3)
     x, target = x.to(device, dtype), torch.randn(6, 3, dtype=dtype, device=device)
 
     def loss(x):
