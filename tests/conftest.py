@@ -1,5 +1,3 @@
-import quotorch  # noqa: F401  # isort: skip (first, as it quiets geoopt's import)
-
 import urllib.error
 import urllib.request
 

@@ -29,7 +29,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_each_row_of_the_compatibility_tables_names_a_test():
-    source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/test_*.py"))
+    source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/**/test_*.py"))
     page = (ROOT / "docs/compatibility.md").read_text(encoding="utf-8")
     named = re.findall(r"^\| (?!what ).*\| `?(\w*)`? \|$", page, flags=re.M)
     assert len(named) == page.count("\n| ") - page.count("\n| what ")

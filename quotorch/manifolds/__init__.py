@@ -1,5 +1,6 @@
 """Geometries of (..., n, p) matrices, as geoopt manifolds."""
 
+from quotorch import _geoopt, _guard  # noqa: F401
 from quotorch.manifolds._grassmann import Grassmann
 from quotorch.manifolds._quotient import Quotient
 from quotorch.manifolds._rotations import SpecialOrthogonal

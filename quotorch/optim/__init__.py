@@ -1,6 +1,6 @@
 """Stochastic optimizers for whole models, and `minimize`, which solves a fixed problem to convergence."""
 
-from quotorch.optim import _guard  # noqa: F401 (it registers a hook)
+from quotorch import _geoopt  # noqa: F401
 from quotorch.optim._adam import RiemannianAdam
 from quotorch.optim._averaging import averaging_fn
 from quotorch.optim._rmsprop import RiemannianRMSprop

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from quotorch._checks import check_positive
+from quotorch._guard import ManifoldAware
 from quotorch._precision import in_precision, no_autocast, working_dtype
 from quotorch.optim._point import Point
 from quotorch.optim._stack import Plan, Stack
@@ -23,7 +24,7 @@ def _has_manifold(parameter: Tensor) -> bool:
     return getattr(parameter, "manifold", None) is not None
 
 
-class Riemannian(torch.optim.Optimizer):
+class Riemannian(ManifoldAware, torch.optim.Optimizer):
     """Goes before a torch optimizer in the bases. That one's own code then moves the plain parameters."""
 
     _torch_step: Callable[..., Any]

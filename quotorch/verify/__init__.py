@@ -1,5 +1,6 @@
 """Numerical checks of any geoopt manifold, and of the losses and models that use one."""
 
+from quotorch import _geoopt  # noqa: F401
 from quotorch.verify._gradient import check_gradient
 from quotorch.verify._hessian import check_hessian
 from quotorch.verify._invariance import check_invariance

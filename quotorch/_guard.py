@@ -1,0 +1,64 @@
+"""A warning for any optimizer that would move a constrained weight as if it were plain.
+
+Importing this module registers it. `quotorch.manifolds` does so, as every constrained weight needs that.
+"""
+
+import warnings
+from typing import Any
+
+import geoopt
+import torch
+from geoopt.optim.mixin import OptimMixin
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+
+class ManifoldAware:
+    """The base of our own optimizers, which need no warning."""
+
+
+def warn_of_ignored_manifolds(optimizer: Optimizer, *_: Any) -> None:
+    if isinstance(optimizer, ManifoldAware) or getattr(optimizer, "_warned_of_manifolds", False):
+        return
+    # geoopt's optimizers know a manifold by the parameter's class, which FSDP2 and torch.compile hide.
+    knows_class = isinstance(optimizer, OptimMixin) and not torch.compiler.is_compiling()
+    ignored = [
+        (group, index)
+        for group in optimizer.param_groups
+        for index, parameter in enumerate(group["params"])
+        if _is_constrained(parameter)
+        and not (knows_class and isinstance(parameter, geoopt.ManifoldParameter))
+    ]
+    if ignored:
+        _warn(optimizer, ignored)
+
+
+def _is_constrained(parameter: Tensor) -> bool:
+    """Whether it trains on a manifold or a layer of ours. geoopt's own business is left to geoopt."""
+    manifold = getattr(parameter, "manifold", None)
+    if manifold is None or not parameter.requires_grad:
+        return False
+    return hasattr(manifold, "to_matrix") or hasattr(manifold, "stepper")
+
+
+@torch._disable_dynamo
+def _warn(optimizer: Optimizer, ignored: list[tuple[dict[str, Any], int]]) -> None:
+    optimizer._warned_of_manifolds = True  # type: ignore[attr-defined]
+    if any(isinstance(inner, ManifoldAware) for inner in vars(optimizer).values()):
+        return  # a wrapper, such as ZeroRedundancyOptimizer
+    group, index = ignored[0]
+    parameter = group["params"][index]
+    name = getattr(parameter.manifold, "label", f"a parameter of shape {tuple(parameter.shape)}")
+    if "param_names" in group:
+        name = group["param_names"][index]
+    others = f" and {len(ignored) - 1} more" if len(ignored) > 1 else ""
+    warnings.warn(
+        f"{type(optimizer).__name__} ignores the manifold of {name} ({parameter.manifold}){others}, so the "
+        "constraint is lost: use quotorch.optim.RiemannianSGD, RiemannianAdam or RiemannianRMSprop, "
+        "which take the whole model",
+        stacklevel=2,
+    )
+
+
+register_optimizer_step_pre_hook(warn_of_ignored_manifolds)

@@ -1,0 +1,238 @@
+"""`check_manifold` catches each fault that is planted in a manifold."""
+
+import math
+import types
+
+import geoopt
+import pytest
+import torch
+
+from quotorch.manifolds import Quotient, Stiefel
+from quotorch.manifolds._damping import damped_gradient
+from quotorch.manifolds._weights import WeightManifold
+from quotorch.optim._stepper import GeooptStepper
+from tests.verify.test_manifolds import Globe, Grassmann, check, faulty
+
+
+def unfixed_qr(y):
+    return torch.linalg.qr(y).Q
+
+
+def _wrong_sign(self, x, u):
+    return -Quotient.proj_vertical(self, x, u)
+
+
+def _other_metric(self, x, u):
+    return self.proju(x, u @ (x.mT @ x))
+
+
+def _drop_a_direction(self, x, u):
+    lost = Globe.proju(self, x, torch.ones_like(x))
+    u = Globe.proju(self, x, u)
+    return u - lost * (lost * u).sum() / (lost * lost).sum()
+
+
+def _saddle(self, x, u, v=None, *, keepdim=False):
+    product = u * (u if v is None else v)
+    return product.sum(-1) - 3 * product[..., 0]
+
+
+FAULTS = {
+    "Sylvester sign": (faulty(Quotient, proj_vertical=_wrong_sign), (5, 3), "horizontal vs vertical"),
+    "QR sign": (faulty(Stiefel, retr=lambda _, x, u: unfixed_qr(x + u)), (5, 3), "retraction at zero"),
+    "QR sign, at points from that QR": (
+        faulty(geoopt.EuclideanStiefel, retr=lambda _, x, u: unfixed_qr(x + u)),
+        (5, 1),
+        "retraction first order",
+    ),
+    "small projection": (faulty(Stiefel, proju=Grassmann.proju), (5, 2), "projection rank"),
+    "small projection, quotient": (
+        faulty(Quotient, proj_vertical=lambda _, x, u: x @ torch.linalg.pinv(x) @ u),
+        (5, 2),
+        "projection rank",
+    ),
+    "small projection, user's": (faulty(Globe, proju=_drop_a_direction), (6,), "projection rank"),
+    "gradient of another metric": (faulty(Quotient, egrad2rgrad=_other_metric), (5, 3), "gradient"),
+    "no projection in transport": (
+        faulty(Stiefel, transp=lambda _, x, y, v: v),
+        (5, 3),
+        "transport tangency",
+    ),
+    "no projection in transport, user's": (
+        faulty(Globe, transp=lambda _, x, y, v: v),
+        (5,),
+        "transport tangency",
+    ),
+}
+MORE_FAULTS = {
+    "membership": faulty(Globe, random=lambda _, *size, **options: torch.full(size, 2.0, **options)),
+    "tangency": faulty(geoopt.Sphere, proju=lambda _, x, u: u),
+    "metric symmetry": faulty(
+        Globe, inner=lambda _, x, u, v=None: u @ ((w := u if v is None else v) + w.roll(1))
+    ),
+    "metric positivity": faulty(Globe, inner=_saddle),
+    "projection idempotent": faulty(Globe, proju=lambda self, x, u: 0.9 * Globe.proju(self, x, u)),
+    "projection self-adjoint": faulty(Globe, proju=lambda _, x, u: u - x**3 * (x @ u) / (x**4).sum()),
+    "retraction membership": faulty(Globe, retr=lambda _, x, u: x + u),
+    "retraction first order": faulty(Globe, retr=lambda self, x, u: self.projx(x + 1.01 * u)),
+    "transport at zero": faulty(Globe, transp=lambda _, x, y, v: 0 * v),
+    "transport linearity": faulty(Globe, transp=lambda self, x, y, v: self.proju(y, v) / v.norm()),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_planted_faults_are_caught(fault, dtype):
+    manifold, shape, name = FAULTS[fault]
+    report = check(manifold, shape, dtype=dtype)
+    assert not report.passed
+    assert report[name].residual > 3 * report[name].tolerance, report  # measured: no crash stands in
+
+
+@pytest.mark.parametrize("name", MORE_FAULTS)
+def test_the_other_checks_can_fail_too(name):
+    row = check(MORE_FAULTS[name], (40,))[name]
+    assert row.verdict == "failed"
+    assert row.residual > row.tolerance
+
+
+def with_stepper(base, **methods):
+    def stepper(self, x):
+        own = base.stepper(self, x)
+        own.__class__ = type("Faulty", (type(own),), methods)
+        return own
+
+    return faulty(base, stepper=stepper)
+
+
+def _never_retracts(self, direction, length, *carried):
+    self.x.add_(direction * length)
+
+
+def _half_damped(self, u, decay=0.0):
+    return 2 * damped_gradient(self.x, u / 2) + decay * self.x
+
+
+def _forgets_momentum(self, direction, length, *carried):
+    self.x.add_(direction * length)
+    for vector in carried:
+        vector.zero_()
+
+
+@pytest.mark.parametrize(
+    ("base", "methods", "name"),
+    [
+        (Stiefel, {"move_": _never_retracts}, "stepper move"),
+        (Stiefel, {"move_": lambda *_: None}, "stepper move"),
+        (Quotient, {"move_": _forgets_momentum}, "stepper move"),
+        (Stiefel, {"project_": lambda _, u: u}, "stepper gradient"),
+        (Stiefel, {"project_": lambda self, u: Stiefel().proju(self.x, u)}, "stepper gradient"),
+        (Quotient, {"gradient": lambda _, u, **options: u}, "stepper gradient"),
+        (Quotient, {"free_gradient": lambda own, u, decay=0.0: u + decay * own.x}, "stepper free gradient"),
+        (Quotient, {"free_gradient": _half_damped}, "stepper free gradient"),
+        (Quotient, {"free_gradient": lambda own, u, **_: damped_gradient(own.x, u)}, "stepper free gradient"),
+        (Stiefel, {"mean_square": lambda _, u: -u * u}, "stepper mean square"),
+    ],
+)
+def test_a_faulty_stepper_is_caught(base, methods, name, dtype):
+    assert name in check(with_stepper(base, **methods), dtype=dtype).failures
+
+
+def projecting():
+    """A quotient whose every step is projected, as it has no `free_gradient`."""
+
+    def stepper(self, x):
+        own = Quotient.stepper(self, x)
+        names = ("gradient", "project_", "mean_square", "move_")
+        return types.SimpleNamespace(**{name: getattr(own, name) for name in names})
+
+    return faulty(Quotient, stepper=stepper)
+
+
+@pytest.mark.parametrize("shape", [(20, 4), (5, 3)])
+def test_the_exact_projected_rule_is_right_in_every_check_but_explodes_at_rank_loss(shape, dtype):
+    report = check(projecting(), shape, dtype=dtype)
+    assert report.failures == ["rank loss"]
+    assert report["rank loss"].residual > 100 * report["rank loss"].tolerance
+
+
+def test_an_undamped_gradient_explodes_at_rank_loss_though_nothing_is_projected(dtype):
+    manifold = with_stepper(Quotient, free_gradient=lambda self, u, decay=0.0: self.gradient(u, decay=decay))
+    assert check(manifold, dtype=dtype).failures == ["rank loss"]
+
+
+def test_a_layers_weight_is_checked_with_its_bases_stepper():
+    manifold = WeightManifold(with_stepper(Stiefel, move_=_never_retracts), (3, 2, 2))
+    assert check(manifold, (3, 2, 2)).failures == ["stepper move"]
+
+
+def test_a_stepper_may_keep_its_vectors_tangent_itself():
+    report = check(faulty(geoopt.Sphere, stepper=lambda self, x: GeooptStepper(self, x)), (5,))
+    assert report.passed
+    assert report["stepper move"].verdict == "passed"
+
+
+@pytest.mark.parametrize("near", [0, 1e-6, 1e-3])
+@pytest.mark.parametrize("factor", [0, -1, 0.9])
+def test_a_transport_that_is_right_only_at_zero_is_caught(factor, near, dtype):
+    def transp(self, x, y, v):
+        return self.proju(y, v) * (1 if (x - y).norm() <= near + 4 * torch.finfo(dtype).eps else factor)
+
+    assert check(faulty(Globe, transp=transp), (6,), dtype=dtype).failures == ["transport continuity"]
+
+
+@pytest.mark.parametrize("square", [lambda u: -7 * u * u, torch.zeros_like, torch.abs, lambda u: u[1:] ** 2])
+def test_a_faulty_component_inner_is_caught(square):
+    manifold = faulty(Globe, component_inner=lambda _, x, u, v=None: square(u))
+    assert check(manifold, (6,)).failures == ["component inner"]
+
+
+@pytest.mark.parametrize(
+    ("manifold", "shape", "options"),
+    [
+        (Grassmann(), (128, 16), {}),
+        (Grassmann(), (128, 16), {"dimension": 128 * 16 - 136}),
+        (Grassmann(), (600, 16), {"dimension": 600 * 16 - 136}),
+        (FAULTS["small projection, quotient"][0], (600, 2), {}),
+        (faulty(Globe, proju=_drop_a_direction), (100_000,), {}),
+        (faulty(Globe, proju=lambda _, x, u: u), (2000,), {}),
+    ],
+)
+def test_a_wrong_rank_is_caught_at_any_size(manifold, shape, options, dtype):
+    row = check(manifold, shape, dtype=dtype, **options)["projection rank"]
+    assert row.residual > row.tolerance
+
+
+def test_drift_adds_up_what_one_step_hides():
+    leaky = faulty(Globe, retr=lambda self, x, u: self.projx(x + u) * x.norm() * (1 + 2e-6))
+    assert check(leaky, (5,), dtype=torch.float32, steps=300).failures == ["drift"]
+
+
+def test_the_qr_sign_is_caught_when_projx_shares_the_fault():
+    both = faulty(
+        geoopt.EuclideanStiefel, projx=lambda _, x: unfixed_qr(x), retr=lambda _, x, u: unfixed_qr(x + u)
+    )
+    report = check(both)
+    assert report["retraction at zero"].residual > 1
+    assert "`retr` jumps" in report["drift"].note
+
+
+def test_a_metric_that_depends_on_the_representative_is_caught():
+    manifold = faulty(Quotient, inner=lambda self, x, *us: Quotient.inner(self, x, *us) * (1 + x[0, 0] ** 2))
+    assert check(manifold)["group invariance"].note == "the representative matters to `inner`"
+
+
+@pytest.mark.parametrize(
+    ("method", "body", "name", "cause"),
+    [
+        ("proju", lambda *_: 1 / 0, "tangency", "`proju` raised ZeroDivisionError: division by zero"),
+        ("retr", lambda _, x, u: x * math.nan, "drift", "`retr` gave NaN"),
+        ("inner", lambda _, x, *us: x.sum() * math.nan, "metric positivity", "`inner` gave NaN"),
+        ("egrad2rgrad", lambda _, x, u: u[1:], "gradient", "shape (4,)"),
+        ("transp", lambda *_: None, "transport at zero", "`transp` gave NoneType"),
+        ("projx", lambda *_: [][0], "membership", "`projx` raised IndexError"),
+    ],
+)
+def test_nan_and_exceptions_are_failures_with_their_cause(method, body, name, cause):
+    report = check(faulty(Globe, **{method: body}), (5,))
+    assert name in report.failures
+    assert cause in report[name].note
