@@ -16,7 +16,7 @@ def check_count(name: str, value: object, *, least: int = 1) -> None:
 
 
 def check_positive(name: str, value: object, *, or_zero: bool = False) -> None:
-    finite = isinstance(value, Real) and math.isfinite(value)
-    if not finite or value < 0 or (value == 0 and not or_zero):  # type: ignore[operator]
+    number = float(value) if isinstance(value, Real) else math.nan
+    if not math.isfinite(number) or number < 0 or (number == 0 and not or_zero):
         bound = "of zero or more" if or_zero else "above zero"
         raise ValueError(f"{name} is {value!r}: give a finite number {bound}")

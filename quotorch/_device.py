@@ -3,6 +3,10 @@
 import torch
 from torch import Tensor
 
+# Looked up once, because every optimizer step reads these settings.
+_CPU_PRODUCTS = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+_GPU_PRODUCTS = torch.backends.cuda.matmul
+
 
 def reads_are_free(tensor: Tensor) -> bool:
     """Whether Python may branch on the tensor's values.
@@ -19,8 +23,4 @@ def products_are_exact(tensor: Tensor) -> bool:
         return True
     if torch.compiler.is_compiling():
         return False
-    # What torch.backends.*.matmul.fp32_precision returns, without its microseconds of Python.
-    return torch._C._get_fp32_precision_getter("mkldnn" if tensor.is_cpu else "cuda", "matmul") in (
-        "none",
-        "ieee",
-    )
+    return (_CPU_PRODUCTS if tensor.is_cpu else _GPU_PRODUCTS).fp32_precision in ("none", "ieee")

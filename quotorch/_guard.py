@@ -13,13 +13,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from quotorch._parameters import label_of, manifold_of
+from quotorch._protocols import has_layout, has_stepper
+
+_WARNED = "_warned_of_manifolds"  # an attribute that we set on an optimizer, so that it is warned only once
+
 
 class ManifoldAware:
     """The base of our own optimizers, which need no warning."""
 
 
 def warn_of_ignored_manifolds(optimizer: Optimizer, *_: Any) -> None:
-    if isinstance(optimizer, ManifoldAware) or getattr(optimizer, "_warned_of_manifolds", False):
+    if isinstance(optimizer, ManifoldAware) or getattr(optimizer, _WARNED, False):
         return
     # geoopt's optimizers know a manifold by the parameter's class, which FSDP2 and torch.compile hide.
     knows_class = isinstance(optimizer, OptimMixin) and not torch.compiler.is_compiling()
@@ -31,25 +36,25 @@ def warn_of_ignored_manifolds(optimizer: Optimizer, *_: Any) -> None:
         and not (knows_class and isinstance(parameter, geoopt.ManifoldParameter))
     ]
     if ignored:
-        _warn(optimizer, ignored)
+        # Not a decorator, which would load the compiler as quotorch is imported.
+        torch.compiler.disable(_warn)(optimizer, ignored)
 
 
 def _is_constrained(parameter: Tensor) -> bool:
     """Whether it trains on a manifold or a layer of ours. geoopt's own business is left to geoopt."""
-    manifold = getattr(parameter, "manifold", None)
+    manifold = manifold_of(parameter)
     if manifold is None or not parameter.requires_grad:
         return False
-    return hasattr(manifold, "to_matrix") or hasattr(manifold, "stepper")
+    return has_layout(manifold, forwarded=True) or has_stepper(manifold, forwarded=True)
 
 
-@torch._disable_dynamo
 def _warn(optimizer: Optimizer, ignored: list[tuple[dict[str, Any], int]]) -> None:
-    optimizer._warned_of_manifolds = True  # type: ignore[attr-defined]
+    setattr(optimizer, _WARNED, True)
     if any(isinstance(inner, ManifoldAware) for inner in vars(optimizer).values()):
         return  # a wrapper, such as ZeroRedundancyOptimizer
     group, index = ignored[0]
     parameter = group["params"][index]
-    name = getattr(parameter.manifold, "label", f"a parameter of shape {tuple(parameter.shape)}")
+    name = label_of(parameter.manifold, f"a parameter of shape {tuple(parameter.shape)}")
     if "param_names" in group:
         name = group["param_names"][index]
     others = f" and {len(ignored) - 1} more" if len(ignored) > 1 else ""

@@ -39,6 +39,16 @@ class Centers(torch.nn.Module):
         self.register_buffer("classes", torch.zeros(0, dtype=torch.long))
         self.register_buffer("means", torch.zeros(0))
         self.register_buffer("sigma", torch.tensor(float(sigma or 1)))
+        self._resize_on_loading()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "resizes" not in state:  # pickled by version 0.1, which had no such hook
+            self._resize_on_loading()
+
+    def _resize_on_loading(self) -> None:
+        self.register_load_state_dict_pre_hook(resize_before_loading)
+        self.resizes = True
 
     def update(self, embeddings: Tensor, labels: Tensor) -> None:
         if not embeddings.isfinite().all():
@@ -78,12 +88,12 @@ class Centers(torch.nn.Module):
         with torch.no_grad(), no_autocast(means.device):
             return self.distance(means, means)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # A fresh loss knows neither the number of classes nor the embeddings' shape.
-        for name in ("classes", "means"):
-            if prefix + name in state_dict:
-                setattr(self, name, torch.empty_like(state_dict[prefix + name], device=self.means.device))
-        super()._load_from_state_dict(state_dict, prefix, *args)
+
+def resize_before_loading(centers: Centers, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A fresh loss knows neither the number of classes nor the embeddings' shape, so take the saved ones."""
+    for name in ("classes", "means"):
+        if prefix + name in state:
+            setattr(centers, name, torch.empty_like(state[prefix + name], device=centers.means.device))
 
 
 def _mean_squared_differences(a: Tensor, b: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from quotorch._precision import in_working_precision, widest
+from quotorch._protocols import Stepper
 from quotorch.manifolds._linalg import add_product_, angles, polar_factor, product
 from quotorch.manifolds._orthonormal import Orthonormal, OrthonormalStepper
 
@@ -56,7 +57,7 @@ class Grassmann(Orthonormal):
         """The point nearest to (1 − weight)·x + weight·y, with y turned into x's basis first."""
         return super().blend(x, y @ polar_factor(y.mH @ x), weight)
 
-    def stepper(self, x: Tensor) -> OrthonormalStepper:
+    def stepper(self, x: Tensor) -> Stepper:
         """The in-place geometry of one optimizer step from ``x``."""
         return _GrassmannStepper(x)
 

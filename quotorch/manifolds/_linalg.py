@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from quotorch._torch_internals import forward_mode_is_active
 
 # BLAS may add up a long, thin product term by term, and so lose digits.
 _LONGEST_SUM = 8192
@@ -86,4 +87,4 @@ def polar_factor(y: Tensor, *, rotation: bool = False) -> Tensor:
 
 
 def is_differentiated(a: Tensor) -> bool:
-    return (a.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
+    return (a.requires_grad and torch.is_grad_enabled()) or forward_mode_is_active()

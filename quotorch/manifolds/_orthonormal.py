@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from quotorch._precision import in_working_precision, widest
+from quotorch._protocols import Chart, Stepper
 from quotorch.manifolds._linalg import add_product_, identity_like, polar_factor, product, sym
 from quotorch.manifolds._matrix import TallMatrices, Verdict, rounding_allowance
 from quotorch.manifolds._qr import q_factor, write_q_factor_
@@ -60,11 +61,11 @@ class Orthonormal(TallMatrices):
         """The point nearest to (1 − weight)·x + weight·y."""
         return q_factor(self._nearest(x.lerp(y, weight)))
 
-    def stepper(self, x: Tensor) -> "OrthonormalStepper":
+    def stepper(self, x: Tensor) -> Stepper:
         """The in-place geometry of one optimizer step from ``x``."""
         return OrthonormalStepper(x)
 
-    def _chart(self, x: Tensor, euclidean: Tensor, previous: object) -> "_OrthonormalChart":
+    def _chart(self, x: Tensor, euclidean: Tensor, previous: object) -> Chart:
         return _OrthonormalChart(self, x, euclidean)
 
     def _not_tangent(self, overlap: Tensor) -> Tensor:

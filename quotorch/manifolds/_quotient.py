@@ -12,6 +12,7 @@ from torch import Tensor
 
 from quotorch._checks import check_choice
 from quotorch._precision import in_working_precision, widest
+from quotorch._protocols import Chart, FreeStepper
 from quotorch.manifolds._damping import damped_gradient, times
 from quotorch.manifolds._gram import Gram
 from quotorch.manifolds._linalg import add_product_, gram_of, polar_factor
@@ -103,11 +104,11 @@ class Quotient(TallMatrices):
         """(1 − weight)·x + weight·y, with y turned into x's frame first: x and −x must not cancel."""
         return x.lerp(y @ polar_factor(y.mT @ x), weight)
 
-    def stepper(self, x: Tensor) -> "_QuotientStepper":
+    def stepper(self, x: Tensor) -> FreeStepper:
         """The in-place geometry of one optimizer step from ``x``."""
         return _QuotientStepper(x, self._exponent)
 
-    def _chart(self, x: Tensor, euclidean: Tensor, previous: PreconditionedChart | None) -> QuotientChart:
+    def _chart(self, x: Tensor, euclidean: Tensor, previous: PreconditionedChart | None) -> Chart:
         if self._exponent == 1:
             return PreconditionedChart(x, euclidean, previous)
         return (QuotientChart if self._exponent == 0 else ScaleInvariantChart)(x, euclidean)

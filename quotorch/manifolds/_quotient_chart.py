@@ -11,6 +11,7 @@ import math
 import torch
 from torch import Tensor
 
+from quotorch._flat_chart import FlatChart
 from quotorch._precision import widest
 from quotorch.manifolds._damping import times
 from quotorch.manifolds._gram import eigh_of_gram
@@ -20,28 +21,11 @@ from quotorch.manifolds._matrix import rank_threshold
 _RECENT = 0.25  # the last step's weight in the running geometric mean of κ
 
 
-class QuotientChart:
-    """Under the Euclidean metric."""
-
-    preconditions = False
-
-    def __init__(self, x: Tensor, euclidean: Tensor) -> None:
-        self.x, self.differential = x, euclidean
-
-    def precondition(self, covector: Tensor) -> Tensor:
-        return covector
-
-    def gradient(self) -> Tensor:
-        return self.precondition(self.differential)
-
-    def tangent_(self, u: Tensor) -> Tensor:
-        return u
+class QuotientChart(FlatChart):
+    """The chart under the Euclidean metric. It is flat, except that a step keeps the full rank."""
 
     def retract(self, u: Tensor, length: float) -> Tensor:
-        return _with_full_rank(torch.add(self.x, u, alpha=length))
-
-    def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:
-        return euclidean_product
+        return _with_full_rank(super().retract(u, length))
 
 
 class ScaleInvariantChart(QuotientChart):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from quotorch._precision import in_working_precision, widest
+from quotorch._protocols import Stepper
 from quotorch.manifolds._linalg import angles, determinant_sign, identity_like, polar_factor
 from quotorch.manifolds._matrix import Verdict
 from quotorch.manifolds._orthonormal import Orthonormal, OrthonormalStepper
@@ -61,7 +62,7 @@ class SpecialOrthogonal(Orthonormal):
         halves = angles(x - y, x + y)  # their singular values are 2·sin(θ/2) and 2·cos(θ/2)
         return 2 * torch.linalg.vector_norm(halves.unsqueeze(-1), dim=(-2, -1), keepdim=keepdim)
 
-    def stepper(self, x: Tensor) -> OrthonormalStepper:
+    def stepper(self, x: Tensor) -> Stepper:
         """The in-place geometry of one optimizer step from ``x``."""
         return _RotationStepper(x)
 

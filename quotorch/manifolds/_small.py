@@ -3,10 +3,10 @@
 import functools
 
 import numpy as np
-import torch
 from scipy.linalg import get_lapack_funcs
 from torch import Tensor
 
+from quotorch._torch_internals import function_transform_is_active
 from quotorch.manifolds._linalg import is_differentiated
 
 _SMALL = 48
@@ -18,7 +18,7 @@ _LAPACK = {
 def is_small_host_matrix(a: Tensor) -> bool:
     if a.dim() != 2 or a.shape[0] > _SMALL or type(a) is not Tensor or not a.is_cpu or a.is_complex():
         return False
-    return not (is_differentiated(a) or torch._C._are_functorch_transforms_active())
+    return not (is_differentiated(a) or function_transform_is_active())
 
 
 def inverse_cholesky_factor(gram: np.ndarray) -> np.ndarray | None:

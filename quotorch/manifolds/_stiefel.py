@@ -10,6 +10,7 @@ from torch import Tensor
 
 from quotorch._checks import check_choice
 from quotorch._precision import in_working_precision
+from quotorch._protocols import Stepper
 from quotorch.manifolds._linalg import identity_like, polar_factor
 from quotorch.manifolds._orthonormal import Orthonormal, OrthonormalStepper
 from quotorch.manifolds._qr import q_factor
@@ -46,7 +47,7 @@ class Stiefel(Orthonormal):
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         raise NotImplementedError("Stiefel has no exact logarithm: proju(x, y − x) is one to first order")
 
-    def stepper(self, x: Tensor) -> OrthonormalStepper:
+    def stepper(self, x: Tensor) -> Stepper:
         """The in-place geometry of one optimizer step from ``x``."""
         return OrthonormalStepper(x) if self.retraction == "qr" else _CurveStepper(x, self.retraction)
 

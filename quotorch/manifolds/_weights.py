@@ -8,6 +8,7 @@ import geoopt
 from geoopt.utils import size2shape
 from torch import Tensor
 
+from quotorch._protocols import has_likeness
 from quotorch.manifolds._matrix import Verdict
 
 
@@ -65,7 +66,7 @@ class WeightManifold(geoopt.Manifold):
 
     def likeness(self) -> Hashable:
         base = self.base
-        kind = base.likeness() if hasattr(type(base), "likeness") else None
+        kind = base.likeness() if has_likeness(base) else None
         return kind and (kind, self.transposed, self.groups)
 
     def _through(self, method: str, *weights: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
 """Layers whose weight is a `geoopt.ManifoldParameter`, in torch's own shape."""
 
 from quotorch import _geoopt  # noqa: F401
-from quotorch.nn._constrain import constrain, release
+from quotorch.nn._constrain import constrain
 from quotorch.nn._conv import QuotientConv2d, StiefelConv2d
 from quotorch.nn._fewshot import ConvNet4, PrototypicalNetwork, RelationNetwork
 from quotorch.nn._linear import QuotientLinear, StiefelLinear
+from quotorch.nn._release import release
 
 __all__ = [
     "ConvNet4",

@@ -1,24 +1,24 @@
 """Put a weight of any module on a manifold, and take a model off its manifolds again."""
 
-import copy
 from typing import TypeVar
 
 import geoopt
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from quotorch._precision import widest, working_dtype
 from quotorch._sharding import whole, write_
+from quotorch._torch_internals import parameter_dict
 from quotorch.manifolds import Grassmann, Quotient, Stiefel
 from quotorch.manifolds._orthonormal import Orthonormal
 from quotorch.manifolds._weights import WeightManifold
-from quotorch.nn._ownership import disown, own
+from quotorch.nn._ownership import own
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # Their weights are (outputs, inputs...), and the quotient's rotations act on the outputs.
-_OUTPUTS_FIRST = (nn.Linear, nn.Bilinear, _ConvNd, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
+_OUTPUTS_FIRST = (nn.Linear, nn.Bilinear, *_CONVOLUTIONS, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 
 
 def constrain(module: AnyModule, manifold: geoopt.Manifold, *, name: str = "weight") -> AnyModule:
@@ -42,29 +42,10 @@ def constrain(module: AnyModule, manifold: geoopt.Manifold, *, name: str = "weig
     if not weight.is_meta:
         _move_to_nearest_point(weight, layout)
     for holder in module.modules():
-        for key in [key for key, value in holder._parameters.items() if value is weight]:
+        for key in [key for key, value in parameter_dict(holder).items() if value is weight]:
             own(holder, key, layout)
-            holder._parameters[key] = weight
+            parameter_dict(holder)[key] = weight  # this gives the weight its new manifold
     return module
-
-
-def release(model: AnyModule) -> AnyModule:
-    """A copy of ``model`` in stock torch modules and plain parameters, with the same outputs."""
-    if any(hasattr(parameter, "full_tensor") for parameter in model.parameters()):
-        raise ValueError(
-            "the model is sharded: load its full state dict into an unsharded one, and release that"
-        )
-    plain = copy.deepcopy(model)
-    for module in plain.modules():
-        disown(module)
-    for parameter in plain.parameters():
-        if isinstance(parameter, geoopt.ManifoldParameter):
-            parameter.__class__ = nn.Parameter
-            del parameter.manifold
-    for module in plain.modules():
-        if hasattr(type(module), "_become_stock"):
-            module._become_stock()  # type: ignore[operator]
-    return plain
 
 
 def describe(module: nn.Module, name: str) -> str:
@@ -75,7 +56,7 @@ def layout_of(module: nn.Module, name: str, manifold: geoopt.Manifold, label: st
     shape = getattr(module, name).shape
     if len(shape) < 2 or 0 in shape:
         raise ValueError(f"{label} is no matrix: constrain a weight with two dimensions or more")
-    groups = module.groups if isinstance(module, _ConvNd) else 1
+    groups = module.groups if isinstance(module, _CONVOLUTIONS) else 1
     if isinstance(module, nn.MultiheadAttention) and name == "in_proj_weight":
         groups = 3
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
@@ -94,7 +75,7 @@ def layout_of(module: nn.Module, name: str, manifold: geoopt.Manifold, label: st
 
 def _quotient_side(module: nn.Module, rows: int, columns: int, label: str) -> bool | None:
     """Whether the rotated side, which must be the shorter, is the rows. None if nothing says which it is."""
-    if isinstance(module, _ConvNd) and module.transposed:
+    if isinstance(module, _CONVOLUTIONS) and module.transposed:
         raise ValueError(f"{label} mixes outputs and kernel on one side, so it has no quotient: use Stiefel")
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         inputs, outputs = rows, columns
@@ -111,7 +92,7 @@ def _quotient_side(module: nn.Module, rows: int, columns: int, label: str) -> bo
 
 def _find(module: nn.Module, path: str, leaf: str) -> tuple[nn.Module, nn.Parameter]:
     owner = dict(module.named_modules(remove_duplicate=False)).get(path)
-    weight = None if owner is None else owner._parameters.get(leaf)
+    weight = None if owner is None else parameter_dict(owner).get(leaf)
     if owner is None or weight is None:
         names = [key for key, p in module.named_parameters() if nn.parameter.is_lazy(p) or p.dim() > 1]
         listed = ", ".join(names[:6]) + (", …" if len(names) > 6 else "")

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from quotorch._torch_internals import Conv2dWithGivenWeight
 from quotorch.manifolds import Quotient, Stiefel
 from quotorch.nn._layer import ManifoldLayer
 
 
-class _ManifoldConv2d(ManifoldLayer, torch.nn.Conv2d):  # type: ignore[misc]
+class _ManifoldConv2d(ManifoldLayer, Conv2dWithGivenWeight):
     def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, self._scaled_weight(), self.bias)
+        return self._convolve(input, self._scaled_weight())
 
 
 class QuotientConv2d(_ManifoldConv2d):

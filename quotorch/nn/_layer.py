@@ -7,7 +7,9 @@ import geoopt
 import torch
 from torch import Tensor, nn
 
+from quotorch._parameters import manifold_of
 from quotorch._sharding import write_
+from quotorch._torch_internals import parameter_dict, turn_off_fused_inference
 from quotorch.nn._constrain import describe, layout_of
 from quotorch.nn._ownership import own
 
@@ -31,7 +33,7 @@ class ManifoldLayer(nn.Module):
     def reset_parameters(self) -> None:
         """Draw a random orthonormal weight."""
         weight = self.weight
-        manifold = getattr(weight, "manifold", None)
+        manifold = manifold_of(weight)
         if manifold is not None:  # torch's constructor calls this before there is one
             self._start_at(manifold.random(weight.shape, dtype=weight.dtype, device=weight.device).detach())
 
@@ -51,7 +53,7 @@ class ManifoldLayer(nn.Module):
 
     @torch.no_grad()
     def _become_stock(self: Any) -> None:
-        if "weight" not in self._parameters:
+        if "weight" not in parameter_dict(self):
             raise ValueError(
                 "a constrained layer is pruned or parametrized: remove that first, as torch's docs say"
             )
@@ -63,7 +65,7 @@ class ManifoldLayer(nn.Module):
         self.__class__ = nn.Linear if isinstance(self, nn.Linear) else nn.Conv2d
 
     def extra_repr(self) -> str:
-        manifold = getattr(self.weight, "manifold", None)
+        manifold = manifold_of(self.weight)
         return super().extra_repr() + ("" if manifold is None else f", {manifold.extra_repr()}")
 
 
@@ -80,4 +82,4 @@ def _keep_scale_in_use(parent: nn.Module, name: str, layer: nn.Module | None) ->
                 f"attention never calls its {name}, and would ignore the scale: pass scale=False"
             )
         if isinstance(parent, nn.TransformerEncoderLayer):
-            parent.activation_relu_or_gelu = 0  # this turns its fused inference path off
+            turn_off_fused_inference(parent)

@@ -8,14 +8,16 @@ Pickled modules name this file's `OwnedParameters` and its two load hooks: keep 
 import functools
 import warnings
 from collections.abc import ItemsView, Iterator
-from typing import Any
+from typing import Any, cast
 
 import geoopt
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from quotorch._parameters import manifold_of
 from quotorch._sharding import whole
+from quotorch._torch_internals import parameter_dict, remove_load_hooks, set_parameter_dict
 from quotorch.manifolds._weights import WeightManifold
 
 # Looser than a point's own check, so that a checkpoint trained elsewhere raises no false alarm.
@@ -55,7 +57,7 @@ class OwnedParameters(dict[str, Any]):
             return
         for name, manifold in self.manifolds.items():
             parameter = self.get(name)
-            present = getattr(parameter, "manifold", None)
+            present = manifold_of(parameter)
             if isinstance(present, WeightManifold):
                 self.manifolds[name] = present  # another holder of a tied weight may have changed it
             else:
@@ -73,27 +75,32 @@ class _RetaggingItems(ItemsView[str, Any]):
 
 
 def _tag(parameter: Any, manifold: WeightManifold) -> None:
-    if getattr(parameter, "manifold", None) is not manifold and isinstance(parameter, Parameter):
+    if manifold_of(parameter) is not manifold and isinstance(parameter, Parameter):
         if type(parameter) is Parameter:  # a DTensor must keep its class, and gets the attribute alone
             parameter.__class__ = geoopt.ManifoldParameter
-        parameter.manifold = manifold  # type: ignore[attr-defined]
+        cast(geoopt.ManifoldParameter, parameter).manifold = manifold
 
 
 def own(module: Module, name: str, manifold: WeightManifold) -> None:
     """From now on, the module's parameter ``name`` lies on ``manifold``."""
-    if not isinstance(module._parameters, OwnedParameters):
-        module._parameters = OwnedParameters(module._parameters, {})
+    parameters = parameter_dict(module)
+    if not isinstance(parameters, OwnedParameters):
+        parameters = OwnedParameters(parameters, {})
+        set_parameter_dict(module, parameters)
         module.register_load_state_dict_pre_hook(warn_if_off_manifold)
         module.register_load_state_dict_post_hook(retag_after_loading)
-    module._parameters.manifolds[name] = manifold
+    parameters.manifolds[name] = manifold
 
 
 def disown(module: Module) -> None:
-    module._parameters = dict(module._parameters.items())
-    for hooks in (module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks):
-        for key, hook in list(hooks.items()):
-            if getattr(hook, "hook", hook) in (warn_if_off_manifold, retag_after_loading):
-                del hooks[key]
+    """Undo `own` for all of the module's parameters."""
+    set_parameter_dict(module, dict(parameter_dict(module).items()))
+    remove_load_hooks(module, (warn_if_off_manifold, retag_after_loading))
+
+
+def _manifolds_of(module: Module) -> dict[str, WeightManifold]:
+    parameters = parameter_dict(module)
+    return parameters.manifolds if isinstance(parameters, OwnedParameters) else {}
 
 
 @functools.cache
@@ -103,24 +110,25 @@ def _follow_ties() -> None:
 
 def _adopt(module: Module, name: str, parameter: Parameter | None) -> None:
     """A module that is given a constrained weight, or replaces one that it shared, becomes an owner too."""
-    owned = getattr(module._parameters, "manifolds", {})
-    for candidate in (parameter, None if name in owned else module._parameters.get(name)):
-        manifold = getattr(candidate, "manifold", None)
+    owned = _manifolds_of(module)
+    for candidate in (parameter, None if name in owned else parameter_dict(module).get(name)):
+        manifold = manifold_of(candidate)
         if isinstance(manifold, WeightManifold):
             own(module, name, manifold)
             return
     gone = name.removesuffix("_v")
-    if gone != name and gone in owned and gone not in module._parameters:
+    if gone != name and gone in owned and gone not in parameter_dict(module):
         warnings.warn(f"weight_norm replaces {owned[gone].label}, so its constraint is lost", stacklevel=2)
 
 
 def retag_after_loading(module: Module, _: Any) -> None:
-    if isinstance(module._parameters, OwnedParameters):
-        module._parameters.retag()
+    parameters = parameter_dict(module)
+    if isinstance(parameters, OwnedParameters):
+        parameters.retag()
 
 
 def warn_if_off_manifold(module: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    for name, manifold in getattr(module._parameters, "manifolds", {}).items():
+    for name, manifold in _manifolds_of(module).items():
         saved = state.get(prefix + name)
         if isinstance(saved, Tensor) and saved.shape == manifold.shape and not saved.is_meta:
             point = whole(saved.detach())

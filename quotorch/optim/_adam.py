@@ -8,7 +8,7 @@ from quotorch.optim._base import Group, Riemannian, tangent_gradient
 from quotorch.optim._point import Point
 
 
-class RiemannianAdam(Riemannian, torch.optim.Adam):  # type: ignore[misc]
+class RiemannianAdam(Riemannian, torch.optim.Adam):
     """Adam with the options of `torch.optim.Adam`; ``decoupled_weight_decay=True`` is AdamW.
 
     On quotorch's manifolds each row of the n×p point has one second moment, the mean over its

@@ -6,7 +6,9 @@ import geoopt
 import torch
 from torch import Tensor
 
+from quotorch._parameters import has_manifold, manifold_of
 from quotorch._precision import working_dtype
+from quotorch._protocols import has_blend, has_layout
 from quotorch._sharding import is_sharded, whole, write_
 
 
@@ -37,11 +39,9 @@ class _Average:
             return current
         if int(count) != self.count:  # once an update: the model's parameters may have been replaced
             self.count = int(count)
-            self.constrained = [
-                p for p in self.model.parameters() if getattr(p, "manifold", None) is not None
-            ]
+            self.constrained = list(filter(has_manifold, self.model.parameters()))
         weight = 1 / (self.count + 1) if self.decay is None else 1 - self.decay
-        manifold = next((p.manifold for p in self.constrained if _is_same(p, current)), None)  # type: ignore[attr-defined]
+        manifold = next((manifold_of(p) for p in self.constrained if _is_same(p, current)), None)
         if manifold is None:
             return average.lerp(current.to(average.dtype), weight)
         x, y = (whole(point).to(working_dtype(average.dtype)) for point in (average, current))
@@ -55,7 +55,7 @@ def _is_same(parameter: Tensor, tensor: Tensor) -> bool:
         return False
     if parameter.device == tensor.device:
         # Not by address: a shard may be empty on one rank, and all ranks must decide alike.
-        one, other = (x.to_local() if is_sharded(x) else x for x in (parameter, tensor))  # type: ignore[attr-defined]
+        one, other = (x.to_local() if is_sharded(x) else x for x in (parameter, tensor))
         same_storage = one.untyped_storage() is other.untyped_storage()
         return same_storage and bool(one.storage_offset() == other.storage_offset())
 
@@ -63,10 +63,10 @@ def _is_same(parameter: Tensor, tensor: Tensor) -> bool:
 
 
 def _blend(manifold: geoopt.Manifold, x: Tensor, y: Tensor, weight: float) -> Tensor:
-    if hasattr(type(manifold), "to_matrix"):
+    if has_layout(manifold):
         return manifold.from_matrix(
             _blend(manifold.base, manifold.to_matrix(x), manifold.to_matrix(y), weight)
         )
-    if hasattr(type(manifold), "blend"):
+    if has_blend(manifold):
         return manifold.blend(x, y, weight)
     return manifold.projx(x.lerp(y, weight))

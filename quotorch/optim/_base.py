@@ -1,6 +1,5 @@
 """The split of a model's parameters between a torch optimizer and its Riemannian counterpart."""
 
-import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import chain
@@ -8,36 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from quotorch._checks import check_positive
 from quotorch._guard import ManifoldAware
+from quotorch._parameters import has_manifold
 from quotorch._precision import in_precision, no_autocast, working_dtype
+from quotorch._torch_internals import PartialOptimizer, leave_unwrapped, step_is_watched, with_step_hooks
 from quotorch.optim._point import Point
 from quotorch.optim._stack import Plan, Stack
 
 Group = dict[str, Any]
 
 
-def _has_manifold(parameter: Tensor) -> bool:
-    # Not isinstance: torch.compile sees a ManifoldParameter as a plain Parameter.
-    return getattr(parameter, "manifold", None) is not None
-
-
-class Riemannian(ManifoldAware, torch.optim.Optimizer):
+class Riemannian(ManifoldAware, PartialOptimizer):
     """Goes before a torch optimizer in the bases. That one's own code then moves the plain parameters."""
-
-    _torch_step: Callable[..., Any]
-
-    def __init_subclass__(cls) -> None:
-        namesake = next(base for base in cls.__mro__ if base.__module__.startswith("torch.optim"))
-        # Unwrapped, or step hooks would run twice.
-        cls._torch_step = inspect.unwrap(namesake.step)  # type: ignore[attr-defined]
-
-    def __init__(self, params: Any, **options: Any) -> None:
-        super().__init__(params, **options)
-        # Have GradScaler unscale the gradients itself: only torch's fused kernels could do it here.
-        self._step_supports_amp_scaling = False
 
     def _update(self, point: Point, group: Group) -> None:
         raise NotImplementedError
@@ -67,20 +50,11 @@ class Riemannian(ManifoldAware, torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Move every parameter that has a gradient, and return the closure's loss."""
         # torch's wrapper for hooks and the profiler takes a fifth of a small step: skip it if idle.
-        if self._is_watched():
+        if step_is_watched(self, ignored_pre_hooks=1):  # that one is `warn_of_ignored_manifolds`
             return _watched_step(self) if closure is None else _watched_step(self, closure)
         return self._step(closure)
 
-    step.hooked = True  # type: ignore[attr-defined]
-
-    def _is_watched(self) -> bool:
-        return bool(
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or len(_global_optimizer_pre_hooks) > 1  # one is `warn_of_ignored_manifolds`
-            or _global_optimizer_post_hooks
-            or torch.autograd.profiler._is_profiler_enabled
-        )
+    leave_unwrapped(step)
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -89,7 +63,7 @@ class Riemannian(ManifoldAware, torch.optim.Optimizer):
                 loss = closure()
         any_plain, moving = False, []
         for group in self.param_groups:
-            constrained = list(filter(_has_manifold, group["params"]))
+            constrained = list(filter(has_manifold, group["params"]))
             any_plain = any_plain or len(constrained) < len(group["params"])
             moving.append([parameter for parameter in constrained if parameter.grad is not None])
         with torch.set_grad_enabled(False):
@@ -99,15 +73,15 @@ class Riemannian(ManifoldAware, torch.optim.Optimizer):
                 self._step_on_manifolds(parameters, index)
         return loss
 
-    def _init_group(self, group: Group, *lists: Any) -> Any:
+    def _part_for_torch(self, group: Group) -> Group:
         # torch.compile runs this method outside its graph, and loses the state that it creates if the
         # graph adds an entry too. So the manifolds' entries are made here, before their step.
         if group is self.param_groups[0]:
             for parameter in chain.from_iterable(one["params"] for one in self.param_groups):
-                if _has_manifold(parameter) and parameter.grad is not None:
+                if has_manifold(parameter) and parameter.grad is not None:
                     self.state.setdefault(parameter, {})
-        plain = [parameter for parameter in group["params"] if not _has_manifold(parameter)]
-        return super()._init_group({**group, "params": plain}, *lists)  # type: ignore[misc]
+        plain = [parameter for parameter in group["params"] if not has_manifold(parameter)]
+        return {**group, "params": plain}
 
     def _step_on_manifolds(self, parameters: list[Any], index: int) -> None:
         group = self.param_groups[index]
@@ -143,14 +117,14 @@ class Riemannian(ManifoldAware, torch.optim.Optimizer):
         indices = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
         parameters = chain.from_iterable(group["params"] for group in self.param_groups)
         for index, parameter in zip(indices, parameters, strict=True):
-            if _has_manifold(parameter):
+            if has_manifold(parameter):
                 for name, saved in state_dict["state"].get(index, {}).items():
                     if name != "step" and isinstance(saved, Tensor):
                         value = in_precision(saved, working_dtype(parameter.dtype))
                         self.state[parameter][name] = value.to(parameter.device, copy=True)
 
 
-_watched_step = torch.optim.Optimizer.profile_hook_step(Riemannian._step)
+_watched_step = with_step_hooks(Riemannian._step)
 
 
 def tangent_gradient(point: Point, group: Group, *, decay: float) -> Tensor:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from quotorch._device import reads_are_free
+from quotorch._parameters import label_of
 from quotorch._precision import in_precision
+from quotorch._protocols import layout_and_base
 from quotorch._sharding import is_sharded, whole, write_
 from quotorch.optim._stepper import stepper_at
 
@@ -22,8 +24,7 @@ class Point:
         self._capturable = group.get("capturable", False)
         lr = group["lr"]
         self.lr: float | Tensor = lr if isinstance(lr, Tensor) and not reads_are_free(lr) else float(lr)
-        self._layout = manifold if hasattr(type(manifold), "to_matrix") else None
-        self.manifold = manifold if self._layout is None else manifold.base
+        self._layout, self.manifold = layout_and_base(manifold)
         self._sharded = is_sharded(parameter)
         self.x = self._load(parameter.detach())
         self.grad = self._load(grad.to_dense() if grad.is_sparse else grad)
@@ -87,7 +88,7 @@ class Point:
         except ValueError as error:
             # torch's distributed checkpoints build the state by a step of rate 0, before weights are loaded.
             if self.lr != 0:
-                name = getattr(self._layout, "label", f"a parameter of shape {tuple(self.x.shape)}")
+                name = label_of(self._layout, f"a parameter of shape {tuple(self.x.shape)}")
                 raise ValueError(f"{name} cannot be trained on {self.manifold}: {error}") from error
 
     def _load(self, weight: Tensor) -> Tensor:

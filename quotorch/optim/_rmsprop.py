@@ -8,7 +8,7 @@ from quotorch.optim._base import Group, Riemannian, tangent_gradient
 from quotorch.optim._point import Point
 
 
-class RiemannianRMSprop(Riemannian, torch.optim.RMSprop):  # type: ignore[misc]
+class RiemannianRMSprop(Riemannian, torch.optim.RMSprop):
     """RMSprop with the options of `torch.optim.RMSprop`, and one second moment a row of the point."""
 
     def __init__(

@@ -11,7 +11,7 @@ from quotorch.optim._base import Group, Riemannian, descent_gradient
 from quotorch.optim._point import Point
 
 
-class RiemannianSGD(Riemannian, torch.optim.SGD):  # type: ignore[misc]
+class RiemannianSGD(Riemannian, torch.optim.SGD):
     """Stochastic gradient descent with momentum, with the options of `torch.optim.SGD`.
 
     Args:

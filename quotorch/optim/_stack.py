@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quotorch._protocols import has_likeness
+from quotorch._torch_internals import copy_each_
+
 State = dict[str, Any]
 
 _MOST_ENTRIES = 2**15  # beyond this, copying a point costs more than the calls that stacking saves
@@ -33,7 +36,7 @@ def _likeness(parameter: Any, state: State) -> Hashable:
     """Equal for parameters that can be stacked, and None for one that steps alone."""
     small = parameter.numel() <= (_MOST_ENTRIES if parameter.is_cpu else _MOST_ENTRIES_ON_GPU)
     step = state.get("step")
-    if not (small and state and hasattr(type(parameter.manifold), "likeness")):
+    if not (small and state and has_likeness(parameter.manifold)):
         return None
     if type(parameter.grad) is not Tensor or parameter.grad.is_sparse or not (step is None or step.is_cpu):
         return None
@@ -96,7 +99,7 @@ class Stack:
         torch.stack([parameter.grad for parameter in self.parameters], out=self.grads)
 
     def scatter(self) -> None:
-        torch._foreach_copy_(self.parameters, self._weight_views)
+        copy_each_(self.parameters, self._weight_views)
         self._share_state()
 
     def _share_state(self) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quotorch._precision import widest
+from quotorch._protocols import has_vertical
 from quotorch.optim import RiemannianAdam, RiemannianRMSprop, RiemannianSGD
 from quotorch.verify._check import Measure, SkipError, worst
 from quotorch.verify._probe import Probe, noise_like
@@ -32,7 +33,7 @@ def rank_loss(probe: Probe, x: Tensor) -> Measure:
     probe, x = next(as_stepped(probe, x))
     if (
         x.dim() < 2
-        or not hasattr(probe.manifold, "proj_vertical")
+        or not has_vertical(probe.manifold, forwarded=True)
         or probe.off_manifold(2 * x).residual > 0.1
     ):
         raise SkipError("the manifold's points cannot come near a lower rank")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from quotorch._parameters import has_manifold
 from quotorch.verify._check import (
     SLOPE_TOLERANCE,
     FaultError,
@@ -74,7 +75,7 @@ def check_subjects(
 
 def _default_weights(model: Module) -> list[str]:
     trainable = {name: one for name, one in model.named_parameters() if one.requires_grad}
-    constrained = [name for name, one in trainable.items() if getattr(one, "manifold", None) is not None]
+    constrained = [name for name, one in trainable.items() if has_manifold(one)]
     return constrained or list(trainable)
 
 

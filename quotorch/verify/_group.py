@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from quotorch._precision import widest
+from quotorch._protocols import has_layout, has_vertical
 from quotorch.verify._probe import checked
 from quotorch.verify._state import seeded
 
@@ -17,14 +18,16 @@ class Layout:
     """Where a tensor keeps its (n, p) matrices: as they are, or as a manifold of layer weights says."""
 
     def __init__(self, manifold: Any) -> None:
-        wraps = hasattr(manifold, "to_matrix")
-        self.base = manifold.base if wraps else manifold
-        self.to_matrix: Callable[[Tensor], Tensor] = manifold.to_matrix if wraps else lambda x: x
-        self.from_matrix: Callable[[Tensor], Tensor] = manifold.from_matrix if wraps else lambda x: x
+        self.base = manifold
+        self.to_matrix: Callable[[Tensor], Tensor] = lambda x: x
+        self.from_matrix: Callable[[Tensor], Tensor] = lambda x: x
+        if has_layout(manifold, forwarded=True):
+            self.base = manifold.base
+            self.to_matrix, self.from_matrix = manifold.to_matrix, manifold.from_matrix
 
     @property
     def is_quotient(self) -> bool:
-        return hasattr(self.base, "proj_vertical")
+        return has_vertical(self.base, forwarded=True)
 
     def proj_vertical(self, x: Tensor, u: Tensor) -> Tensor:
         vertical = self.base.proj_vertical(self.to_matrix(x.clone()), self.to_matrix(u.clone()))

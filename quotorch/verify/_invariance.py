@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from quotorch._parameters import manifold_of
 from quotorch._precision import widest
 from quotorch.verify._check import Check, FaultError, Measure, SkipError, run_check, tolerance_for
 from quotorch.verify._group import Layout
@@ -61,7 +62,7 @@ def check_invariance(
 
 def _default_weights(model: nn.Module) -> list[str]:
     weights = dict(model.named_parameters())
-    quotients = [name for name, one in weights.items() if Layout(getattr(one, "manifold", None)).is_quotient]
+    quotients = [name for name, one in weights.items() if Layout(manifold_of(one)).is_quotient]
     layers = [name for name, one in model.named_modules() if isinstance(one, _LAYERS + _TABLES)]
     names = [f"{name}.weight".lstrip(".") for name in layers]
     known = dict(model.named_parameters(remove_duplicate=False))

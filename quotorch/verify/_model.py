@@ -5,7 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from quotorch._parameters import manifold_of
 from quotorch._precision import in_precision, widest, working_dtype
+from quotorch._sharding import whole
 from quotorch.verify._check import Check, FaultError, Measure, SkipError, run_check, tolerance_for
 from quotorch.verify._probe import Probe, gap, name_of
 from quotorch.verify._report import Report
@@ -21,7 +23,7 @@ def check_model(model: torch.nn.Module, *, tolerance: float | None = None) -> Re
         raise TypeError(f"model is a {type(model).__name__}: give a torch.nn.Module")
     rows = []
     for name, weight in model.named_parameters():
-        if (manifold := getattr(weight, "manifold", None)) is not None:
+        if (manifold := manifold_of(weight)) is not None:
             probe = Probe(manifold, tolerance_for(weight.dtype, tolerance))
             rows.append(run_check(name, partial(_distance, probe, weight, tolerance), probe.tolerance))
     nothing = Check("constrained weights", "skipped", note="no parameter has a manifold")
@@ -32,8 +34,7 @@ def check_model(model: torch.nn.Module, *, tolerance: float | None = None) -> Re
 def _distance(probe: Probe, weight: Tensor, tolerance: float | None) -> Measure:
     if weight.is_meta:
         raise SkipError("the weight is on the meta device")
-    whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
-    x = whole.detach().as_subclass(Tensor).to(working_dtype(weight.dtype))
+    x = whole(weight).detach().as_subclass(Tensor).to(working_dtype(weight.dtype))
     if not x.isfinite().all():
         raise FaultError("the weight holds NaN or infinity")
     wide = widest(x) if probe.manifold.dtype is None else x  # the manifold's own tensors fix the dtype

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from quotorch._checks import check_count
+from quotorch._parameters import manifold_of
+from quotorch._sharding import is_sharded
 from quotorch.verify._check import CHECKED_DTYPES
 from quotorch.verify._state import seeded
 
@@ -30,11 +32,11 @@ class Objective:
     def __init__(self, subject: Module | Tensor, loss: Loss, name: str, seed: int) -> None:
         self.subject, self.loss, self.name, self.seed = subject, loss, name, seed
         weight = subject if isinstance(subject, Tensor) else subject.get_parameter(name)
-        if hasattr(weight, "full_tensor") or weight.is_meta:
+        if is_sharded(weight) or weight.is_meta:
             raise ValueError(f"{name} is sharded or on the meta device: check the whole model, on one device")
         if weight.dtype not in CHECKED_DTYPES:
             raise ValueError(f"{name} has dtype {weight.dtype}: check a float32 or float64 copy")
-        self.manifold = getattr(weight, "manifold", None)
+        self.manifold = manifold_of(weight)
         self.x = weight.detach().as_subclass(Tensor).clone()
 
     def value(self, x: Tensor) -> float:

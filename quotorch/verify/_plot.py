@@ -2,16 +2,27 @@
 
 import os
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from quotorch.verify._report import Report
+from quotorch.verify._check import Check
 from quotorch.verify._slope import Curve
 
 
-def save_slopes(reports: Sequence[Report], path: str | os.PathLike[str]) -> None:
+class Plottable(Protocol):
+    """What the plot needs of a `Report`."""
+
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def checks(self) -> Sequence[Check]: ...
+
+
+def save_slopes(reports: Sequence[Plottable], path: str | os.PathLike[str]) -> None:
     panels = [(one.title, check, check.curve) for one in reports for check in one.checks if check.curve]
     if not panels:
         raise ValueError("this report has no slope to plot: check_manifold and check_gradient measure them")

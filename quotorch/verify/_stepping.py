@@ -6,11 +6,11 @@ They use the stepper as an update does, so it may leave a vector unprojected unt
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from quotorch._protocols import Stepper, has_free_gradient, has_stepper, layout_and_base
 from quotorch.verify._check import FaultError, Measure, SkipError, worst
 from quotorch.verify._group import Layout
 from quotorch.verify._probe import MissingError, Probe, checked, dot, gap, noise_like, pairings, size
@@ -20,11 +20,10 @@ _DECAY = 0.5
 
 def as_stepped(probe: Probe, x: Tensor) -> Iterator[tuple[Probe, Tensor]]:
     """The manifold and the point as an optimizer sees them, in each memory layout of a matrix."""
-    manifold = probe.manifold
-    # Looked up on the class: geoopt's Scaled forwards attributes to its base, but steps by its own methods.
-    if hasattr(type(manifold), "to_matrix"):
-        manifold, x = manifold.base, manifold.to_matrix(x)
-    if not hasattr(type(manifold), "stepper"):
+    layout, manifold = layout_and_base(probe.manifold)
+    if layout is not None:
+        x = layout.to_matrix(x)
+    if not has_stepper(manifold):
         raise SkipError("no `stepper`: the optimizers call the methods above")
     probe = Probe(manifold, probe.tolerance)
     yield probe, x.contiguous()
@@ -36,7 +35,7 @@ def _laid_like(x: Tensor, u: Tensor) -> Tensor:
     return torch.empty_like(x).copy_(u)
 
 
-def _projected(stepper: Any, x: Tensor, u: Tensor) -> Tensor:
+def _projected(stepper: Stepper, x: Tensor, u: Tensor) -> Tensor:
     u = _laid_like(x, u)
     result = checked("project_", stepper.project_(u), x)
     if not torch.equal(result, u):
@@ -73,7 +72,7 @@ def stepper_free_gradient(probe: Probe, x: Tensor) -> Measure:
 
 def _free_gradients(probe: Probe, x: Tensor) -> Iterator[Measure]:
     """v solves g(v, w) + η⟨v, w⟩ = ⟨∇, w⟩ for every ambient w. η is zero, or the exact gradient's length."""
-    if not hasattr(probe.attempt("stepper", x), "free_gradient"):
+    if not has_free_gradient(probe.attempt("stepper", x)):
         raise SkipError("no `free_gradient`: the optimizers project their steps")
     noise = noise_like(x) * (size(x) or 1.0)
     for scale in (1.0, 1e-3):

@@ -5,60 +5,12 @@ tangent vector by the plain dot product, whatever the metric. The metric enters 
 which turns covectors into vectors. So one solver serves every manifold, and nothing is transported.
 """
 
-from typing import Protocol
-
 import geoopt
 import torch
 from torch import Tensor
 
-
-class Chart(Protocol):
-    """What a manifold's optional ``_chart(x, euclidean_gradient, previous)`` method returns.
-
-    ``previous`` is the chart from which a step led to x, or None at the start.
-    """
-
-    preconditions: bool  # False if the metric is the dot product, so that the next two methods change nothing
-    differential: Tensor  # the gradient as a covector, without the part that no tangent vector feels
-
-    def precondition(self, covector: Tensor) -> Tensor:
-        """The vector to step along for it, up to what `tangent_` removes. It may be the argument itself."""
-
-    def gradient(self) -> Tensor:
-        """The Riemannian gradient."""
-
-    def tangent_(self, u: Tensor) -> Tensor:
-        """The tangent part of ``u``, which it may overwrite."""
-
-    def retract(self, u: Tensor, length: float) -> Tensor:
-        """The point at the end of the step length · u, in memory of its own."""
-
-    def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:
-        """How `differential` changes along the tangent ``u``, given how the Euclidean gradient does."""
-
-
-class FlatChart:
-    """A parameter with no manifold."""
-
-    preconditions = False
-
-    def __init__(self, x: Tensor, euclidean: Tensor) -> None:
-        self.x, self.differential = x, euclidean
-
-    def precondition(self, covector: Tensor) -> Tensor:
-        return covector
-
-    def gradient(self) -> Tensor:
-        return self.differential
-
-    def tangent_(self, u: Tensor) -> Tensor:
-        return u
-
-    def retract(self, u: Tensor, length: float) -> Tensor:
-        return torch.add(self.x, u, alpha=length)
-
-    def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:
-        return euclidean_product
+from quotorch._flat_chart import FlatChart
+from quotorch._protocols import Chart, has_chart
 
 
 class GeooptChart:
@@ -108,7 +60,7 @@ def chart_at(
 ) -> Chart:
     if manifold is None:
         return FlatChart(x, euclidean)
-    if hasattr(type(manifold), "_chart"):
+    if has_chart(manifold):
         return manifold._chart(x, euclidean, previous)
     return GeooptChart(manifold, x, euclidean)
 

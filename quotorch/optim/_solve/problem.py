@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quotorch.optim._solve.chart import Chart, chart_at
+from quotorch._protocols import Chart
+from quotorch.optim._solve.chart import chart_at
 from quotorch.optim._solve.variables import Space, Variable
 
 _ROUNDINGS = 8  # the error of a cost, in units of ε times the size of its terms

@@ -3,6 +3,7 @@
 import math
 import warnings
 
+from quotorch._protocols import has_vertical
 from quotorch.optim._solve.problem import Iterate, Problem, norm
 
 
@@ -22,7 +23,7 @@ def first_iterate(problem: Problem) -> Iterate:
                 f"the cost's gradient for {variable.name} is not finite at the start: start elsewhere, "
                 "such as away from a square root or a norm of zero"
             )
-        if hasattr(type(variable.manifold), "proj_vertical"):
+        if has_vertical(variable.manifold):
             ignored = variable.manifold.proj_vertical(x, gradient - chart.differential)
             if norm(ignored) > math.sqrt(problem.eps) * max(norm(gradient), 1.0):
                 warnings.warn(

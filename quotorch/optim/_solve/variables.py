@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quotorch._parameters import label_of, manifold_of
 from quotorch._precision import working_dtype
+from quotorch._protocols import has_chart, layout_and_base
 from quotorch._sharding import is_sharded
 from quotorch.optim._solve.chart import chart_at, with_true_retraction
 
@@ -18,8 +20,8 @@ class Variable:
 
     def __init__(self, parameter: Tensor, manifold: Any, name: str) -> None:
         self.parameter, self.name = parameter, name
-        self._layout = manifold if hasattr(type(manifold), "to_matrix") else None
-        self.manifold: Any = with_true_retraction(manifold if self._layout is None else manifold.base)
+        self._layout, base = layout_and_base(manifold)
+        self.manifold: Any = with_true_retraction(base)
         self.dtype = working_dtype(parameter.dtype)
         self.size = parameter.numel() * (2 if parameter.is_complex() else 1)
 
@@ -38,7 +40,7 @@ class Variable:
             raise ValueError(f"{self.name} holds NaN or infinity: start from a finite point")
         if self.manifold is None:
             return x
-        if x.is_complex() and not hasattr(type(self.manifold), "_chart"):
+        if x.is_complex() and not has_chart(self.manifold):
             raise ValueError(
                 f"{self.name} is complex, and its manifold is not: use quotorch's Stiefel or Grassmann"
             )
@@ -105,8 +107,8 @@ def variables_of(params: Parameters) -> list[Variable]:
         if not isinstance(parameter, Tensor) or not isinstance(name, str | None):
             raise TypeError(f"params holds a {type(entry).__name__}: give tensors, with no groups or options")
         if parameter.requires_grad and parameter.numel() and id(parameter) not in found:
-            manifold = getattr(parameter, "manifold", None)
-            name = name or getattr(manifold, "label", f"parameter {index} of shape {tuple(parameter.shape)}")
+            manifold = manifold_of(parameter)
+            name = name or label_of(manifold, f"parameter {index} of shape {tuple(parameter.shape)}")
             _check(parameter, name)
             found[id(parameter)] = Variable(parameter, manifold, name)
     if not found:

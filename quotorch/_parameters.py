@@ -1,0 +1,20 @@
+"""How to find a parameter's manifold.
+
+It is read from the attribute, and not by `isinstance`: a sharded weight is no `geoopt.ManifoldParameter`,
+and `torch.compile` sees any `ManifoldParameter` as a plain `Parameter`.
+"""
+
+import geoopt
+
+
+def manifold_of(parameter: object) -> geoopt.Manifold | None:
+    return getattr(parameter, "manifold", None)
+
+
+def has_manifold(parameter: object) -> bool:
+    return getattr(parameter, "manifold", None) is not None
+
+
+def label_of(manifold: object, default: str) -> str:
+    """What messages call a weight. The manifold of a constrained layer's weight knows its name."""
+    return getattr(manifold, "label", default)
