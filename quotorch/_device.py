@@ -1,4 +1,4 @@
-"""What a device makes cheap, and what it makes inexact."""
+"""Two questions about a tensor's device: is reading a value cheap, and are matrix products exact?"""
 
 import torch
 from torch import Tensor
@@ -11,8 +11,9 @@ _GPU_PRODUCTS = torch.backends.cuda.matmul
 def reads_are_free(tensor: Tensor) -> bool:
     """Whether Python may branch on the tensor's values.
 
-    On a GPU a read stalls the stream, and no CUDA graph or compiled graph can hold one. Apple's
-    GPUs count as free, as the ways round a read need float64, which they lack.
+    On a GPU, reading a value waits for all queued work, and neither a CUDA graph nor a compiled graph can
+    contain a read. Apple's GPUs count as free all the same, because the code that avoids reads needs float64,
+    which they lack.
     """
     return (tensor.is_cpu or tensor.is_mps) and not torch.compiler.is_compiling()
 

@@ -1,4 +1,4 @@
-"""Imports geoopt quietly. Each package that needs geoopt imports this first."""
+"""Imports geoopt without its deprecation warnings. Each package that needs geoopt imports this first."""
 
 import warnings
 

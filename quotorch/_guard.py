@@ -1,6 +1,7 @@
-"""A warning for any optimizer that would move a constrained weight as if it were plain.
+"""A warning for any optimizer that would move a constrained weight as if it were a plain one.
 
-Importing this module registers it. `quotorch.manifolds` does so, as every constrained weight needs that.
+Importing this module registers the warning with torch. Both `quotorch.manifolds` and `quotorch.optim` import
+it.
 """
 
 import warnings
@@ -26,7 +27,7 @@ class ManifoldAware:
 def warn_of_ignored_manifolds(optimizer: Optimizer, *_: Any) -> None:
     if isinstance(optimizer, ManifoldAware) or getattr(optimizer, _WARNED, False):
         return
-    # geoopt's optimizers know a manifold by the parameter's class, which FSDP2 and torch.compile hide.
+    # geoopt's optimizers look for the class ManifoldParameter, which FSDP2 and torch.compile hide.
     knows_class = isinstance(optimizer, OptimMixin) and not torch.compiler.is_compiling()
     ignored = [
         (group, index)
@@ -41,7 +42,7 @@ def warn_of_ignored_manifolds(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _is_constrained(parameter: Tensor) -> bool:
-    """Whether it trains on a manifold or a layer of ours. geoopt's own business is left to geoopt."""
+    """Whether the parameter trains on a manifold or in a layer of ours. Plain geoopt code gets no warning."""
     manifold = manifold_of(parameter)
     if manifold is None or not parameter.requires_grad:
         return False
@@ -51,7 +52,7 @@ def _is_constrained(parameter: Tensor) -> bool:
 def _warn(optimizer: Optimizer, ignored: list[tuple[dict[str, Any], int]]) -> None:
     setattr(optimizer, _WARNED, True)
     if any(isinstance(inner, ManifoldAware) for inner in vars(optimizer).values()):
-        return  # a wrapper, such as ZeroRedundancyOptimizer
+        return  # it only wraps an optimizer of ours, as ZeroRedundancyOptimizer does
     group, index = ignored[0]
     parameter = group["params"][index]
     name = label_of(parameter.manifold, f"a parameter of shape {tuple(parameter.shape)}")

@@ -1,4 +1,4 @@
-"""Class labels, as users have them, turned into codes 0, 1, 2, …"""
+"""Turns the user's class labels, integers or strings, into the codes 0, 1, 2, …"""
 
 from collections.abc import Sequence
 from numbers import Integral

@@ -15,17 +15,20 @@ _NO_CONTEXT = contextlib.nullcontext()
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """float32 for anything narrower: factorizations have no 16-bit kernels, and need the digits."""
+    """The dtype to compute in: at least float32.
+
+    Factorizations need its digits, and have no 16-bit kernels.
+    """
     return torch.promote_types(dtype, torch.float32)
 
 
 def widest(x: Tensor) -> Tensor:
-    """``x`` in float64 or complex128, where its device has those types."""
+    """`x` in float64 or complex128, where its device has those types."""
     return in_precision(x, torch.float32 if x.device.type == "mps" else torch.float64)
 
 
 def in_precision(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """``x`` with as many digits as ``dtype`` has. A real tensor stays real, and a complex one complex."""
+    """`x` with as many digits as `dtype` has. A real tensor stays real, and a complex one complex."""
     wide = dtype in (torch.float64, torch.complex128)
     if x.is_complex():
         return x.to(torch.complex128 if wide else torch.complex64)
@@ -40,7 +43,10 @@ def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 
 def in_working_precision(method: Method) -> Method:
-    """Run a method of a point x in at least float32, without autocast or TF32, and answer in x's dtype."""
+    """Decorate a manifold's method to run in at least float32, without autocast or TF32.
+
+    The method's first argument is a point x, and its result is converted to x's precision.
+    """
 
     @functools.wraps(method)
     def wrapper(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Weights that FSDP2 or tensor parallelism has cut up, seen whole. Every rank must make the same calls."""
+"""Read and write weights that FSDP2 or tensor parallelism has split between ranks.
+
+Every rank must make the same calls.
+"""
 
 from typing import TYPE_CHECKING, TypeGuard
 
@@ -19,7 +22,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 @torch.no_grad()
 def write_(target: Tensor, value: Tensor, *, ranks_agree: bool = False) -> None:
-    """Copy a whole ``value`` into ``target``. Unless the ranks agree on it, the first one's counts."""
+    """Copy a whole tensor into `target`, which may be sharded. Without `ranks_agree`, rank 0's is used."""
     if is_sharded(target):
         from torch.distributed.tensor import distribute_tensor
 

@@ -8,12 +8,28 @@ from quotorch.evaluation._inputs import Embeddings, checked_embeddings
 
 @dataclass(frozen=True)
 class ClusteringScores:
-    nmi: float  #: mutual information of clusters and classes, over the mean of their entropies
-    f1: float  #: the F1 score of "same cluster" as a prediction of "same class", over all pairs
+    """What `clustering` returns.
+
+    Attributes:
+        nmi: The mutual information of clusters and classes, divided by the mean of their entropies.
+        f1: The F1 score of "same cluster" as a prediction of "same class", over all pairs.
+    """
+
+    nmi: float
+    f1: float
 
 
 def clustering(embeddings: Embeddings, labels: Labels, *, seed: int = 0) -> ClusteringScores:
-    """Run k-means with as many clusters as there are classes, and score its clusters."""
+    """Run k-means with as many clusters as there are classes, and score how well they match the classes.
+
+    Args:
+        embeddings: A tensor or array of shape (n, width).
+        labels: An integer or a string for each embedding.
+        seed: The seed of k-means.
+
+    Returns:
+        The normalized mutual information and the pairwise F1 score.
+    """
     from sklearn.cluster import KMeans
     from sklearn.metrics import normalized_mutual_info_score, pair_confusion_matrix
 

@@ -14,13 +14,21 @@ from quotorch._precision import no_autocast
 from quotorch.evaluation._inputs import Embeddings, checked_embeddings
 from quotorch.samplers import EpisodeSampler
 
-_CHUNK_ENTRIES = 2**22  # coordinates and distances held at once
+_CHUNK_ENTRIES = 2**22  # work in chunks of about this many coordinates and distances
 
 
 @dataclass(frozen=True)
 class FewShotScores:
-    accuracy: float  #: the share of queries that are nearest to their own class
-    half_width: float  #: accuracy ± this is the 95 % interval, by Student's t over the episodes
+    """What `few_shot` returns.
+
+    Attributes:
+        accuracy: The share of queries that are nearest to their own class.
+        half_width: Half the width of the accuracy's 95 % interval, by Student's t over the episodes.
+        episodes: How many episodes were scored.
+    """
+
+    accuracy: float
+    half_width: float
     episodes: int
 
 
@@ -35,14 +43,23 @@ def few_shot(
     seed: int = 0,
     distance: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> FewShotScores:
-    """In each episode, give ``queries`` samples of each of ``ways`` classes to the nearest class mean.
+    """Score how often a query is nearest to the mean of its own class, over random few-shot episodes.
 
-    A mean is of ``shots`` other samples. Ties count against the query, and the order of the rows
-    doesn't matter. The embeddings are vectors or feature maps.
+    Ties count against the query, and the order of the rows doesn't matter.
 
     Args:
-        distance: a function of an episode's queries and class means that gives their (queries, ways)
-            distances, such as a few-shot network's ``pairwise``. The default is Euclidean.
+        embeddings: A tensor or array with a vector or a feature map for each sample.
+        labels: An integer or a string for each embedding.
+        ways: How many classes an episode has.
+        shots: How many samples each class mean is made of.
+        queries: How many other samples of each class are classified.
+        episodes: How many episodes to draw.
+        seed: The seed of the episodes.
+        distance: A function of an episode's queries and class means that gives their (queries, ways)
+            distances, such as a few-shot network's `pairwise`. The default is Euclidean.
+
+    Returns:
+        The accuracy, with its 95 % interval.
     """
     from scipy.special import stdtrit
 
@@ -51,7 +68,8 @@ def few_shot(
     shape = embeddings.shape[1:]
     rows = embeddings.reshape(len(embeddings), math.prod(shape)) if len(shape) > 1 else embeddings
     x = checked_embeddings(rows, codes, "embeddings")
-    # Episodes pick samples by row number: number the rows in sorted order.
+    # Episodes pick samples by row number. Number the rows in sorted order, so that their given order doesn't
+    # matter.
     order = x.unique(dim=0, return_inverse=True)[1].argsort().cpu()
     names = [classes[code] for code in codes[order].tolist()]
     sampler = EpisodeSampler(
@@ -84,7 +102,7 @@ def _learned(distance: Callable[[Tensor, Tensor], Tensor], queries: Tensor, mean
 
 
 def _accuracies(table: Tensor) -> Tensor:
-    """Of each episode in an (episodes, queries, ways) table, whose queries come class by class."""
+    """Each episode's accuracy, from (episodes, queries, ways) distances whose queries come class by class."""
     by_class = table.unflatten(1, (table.shape[2], -1))
     own = by_class.diagonal(dim1=1, dim2=3).mT
     right = (by_class <= own[..., None]).sum(3) == 1

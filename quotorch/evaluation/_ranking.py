@@ -1,8 +1,8 @@
-"""Which of each query's nearest references share its class: exact, in chunks, mostly in float32.
+"""Finds which of each query's nearest references share its class. The search is exact, and runs in chunks.
 
-A float32 product ranks the references. A query whose ranking rounding could have changed is
-ranked again in float64. There, ties count against the query: of references at one distance, those
-of other classes come first. So the order of the rows never matters.
+A float32 product ranks the references. If rounding could have changed a query's ranking, it is ranked again
+in float64. There, ties count against the query: among references at the same distance, those of other classes
+come first. So the order of the rows never matters.
 """
 
 import math
@@ -21,9 +21,10 @@ _BLOCKS = 16
 def ranked_hits(
     queries: Tensor, labels: Tensor, gallery: Tensor | None, gallery_labels: Tensor, depth: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Query indices, each once, with a (queries, depth) table of hits from nearest to furthest.
+    """Yield chunks of query indices, each with a (queries, depth) table of hits, from nearest to furthest.
 
-    Without a gallery, the queries search each other.
+    A hit is a reference of the query's class. Every query comes once. Without a gallery, the queries search
+    each other.
     """
     with no_autocast(queries.device):
         unsure = torch.arange(len(queries), device=queries.device)
@@ -55,13 +56,13 @@ class _Search:
         self.leave_one_out = gallery is None
         self.dtype = dtype
         references = queries if gallery is None else gallery
-        # Centring keeps ‖g‖² − 2qᵀg from cancelling; a median, so that no outlier spoils it.
+        # Centring keeps ‖g‖² − 2qᵀg from losing digits. The centre is a median, so no outlier spoils it.
         self.center = references[:: math.ceil(len(references) / 256)].median(0).values
         # Scaling by a power of two is exact, and keeps squares from overflowing or vanishing.
         largest = max(max(float(x.max()), -float(x.min())) for x in (queries, references))
         reach = 1000 if queries.dtype == references.dtype == torch.float64 else 120
         self.scale = 2.0 ** -min(max(math.frexp(largest)[1], -reach), reach)
-        # With ‖g‖² as a last column, one product gives ‖g‖² − 2qᵀg, and no pass has to add to it.
+        # With ‖g‖² as a last column, one product gives ‖g‖² − 2qᵀg for a query q and each reference g.
         self.references = references.new_empty(len(references), references.shape[1] + 1, dtype=dtype)
         for target, part in zip(self.references.split(4096), references.split(4096), strict=True):
             target[:, :-1] = self._standardized(part)
@@ -83,20 +84,22 @@ class _Search:
         reach = 2 * norms.sqrt() + (values[:, depth - 1, None] + norms).clamp_min(0).sqrt()
         close = values.diff(dim=1) <= 2 * self.rounding * reach.square() + torch.finfo(self.dtype).tiny
         matters = hits[:, 1:] != hits[:, :-1]
-        matters[:, depth - 1 :] = True  # what lies past the cut is unknown
+        # A close call at the cut always matters, as the references beyond are unknown.
+        matters[:, depth - 1 :] = True
         return hits[:, :depth], ~(close & matters).any(1)
 
     def rank_with_ties(self, rows: Tensor, depth: int) -> Tensor:
         distances, norms = self._shifted_distances(rows)
         same = self.labels[rows, None] == self.gallery_labels
-        # Classmates fall back by the rounding error, and so lose every tie.
+        # Add the rounding error to the distances of classmates, so that they lose every tie.
         distances.addcmul_(same, norms + self.norms + 1e-300, value=4 * self.rounding)
         return same.gather(1, _smallest(distances, depth)[1])
 
     def _shifted_distances(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """‖q − g‖² − ‖q‖², which ranks as the distance does, and ‖q‖²."""
         queries = self._standardized(self.queries[rows])
-        if len(self.buffer) < len(rows):  # fresh memory of this size costs a third as much as the product
+        # Reuse it, as fresh memory of this size costs a third of the product's time.
+        if len(self.buffer) < len(rows):
             self.buffer = queries.new_empty(len(rows), len(self.references))
         padded = torch.nn.functional.pad(-2 * queries, (0, 1), value=1)
         distances = torch.mm(padded, self.references.T, out=self.buffer[: len(rows)])
@@ -110,10 +113,10 @@ class _Search:
 
 
 def _smallest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each row's ``count`` smallest values in order, and their columns.
+    """Each row's `count` smallest values in order, and their columns.
 
     topk is slow on long rows, and a minimum is fast. Fold a row into short columns: its smallest
-    values lie in the ``count`` columns with the smallest minima, or in the remainder.
+    values lie in the `count` columns with the smallest minima, or in the remainder.
     """
     width = values.shape[1] // _BLOCKS
     if width < 8 * count:

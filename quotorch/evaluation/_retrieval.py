@@ -14,12 +14,20 @@ from quotorch.evaluation._ranking import ranked_hits
 
 @dataclass(frozen=True)
 class RetrievalScores:
-    """Means over the queries that have a reference of their class. R is how many they have."""
+    """What `retrieval` returns. Below, R is the number of references that have a query's class.
 
-    recall: dict[int, float]  #: by K, the share of queries with a classmate among their K nearest
-    map_at_r: float  #: (1/R) Σ_{i≤R} hitᵢ · precision@i
-    r_precision: float  #: the share of classmates among the R nearest
-    queries: int  #: how many queries were scored
+    Attributes:
+        recall: For each K, the share of queries with a classmate among their K nearest references.
+        map_at_r: The mean average precision at R. For one query, it is the sum of the precision at each
+            classmate among the R nearest, divided by R.
+        r_precision: The mean share of classmates among the R nearest references.
+        queries: How many queries were scored: those with at least one reference of their class.
+    """
+
+    recall: dict[int, float]
+    map_at_r: float
+    r_precision: float
+    queries: int
 
 
 def retrieval(
@@ -30,9 +38,19 @@ def retrieval(
     gallery: Embeddings | None = None,
     gallery_labels: Labels | None = None,
 ) -> RetrievalScores:
-    """Score each embedding as a query against the gallery or, without one, against the others.
+    """Score how well each embedding, as a query, finds the references of its own class.
 
     Ties count against the query. Queries with no reference of their class are left out.
+
+    Args:
+        embeddings: The queries, as a tensor or array of shape (n, width).
+        labels: An integer or a string for each query.
+        ks: The values of K for Recall@K.
+        gallery: The references, of shape (m, width). Without a gallery, each query searches the others.
+        gallery_labels: An integer or a string for each row of the gallery.
+
+    Returns:
+        Recall@K, MAP@R and R-precision.
     """
     ks = list(ks) if isinstance(ks, Iterable) else [ks]
     for k in ks:
@@ -68,10 +86,18 @@ def knn_error(
     gallery: Embeddings | None = None,
     gallery_labels: Labels | None = None,
 ) -> float:
-    """The share of embeddings whose nearest neighbour has another class. A tie counts as an error.
+    """Score how often an embedding's nearest neighbour has another class.
 
-    Neighbours come from the gallery or, without one, from the other embeddings. Every query
-    counts, so one whose class has no reference is an error.
+    A tie counts as an error. Every query counts, so one whose class has no reference is an error too.
+
+    Args:
+        embeddings: The queries, as a tensor or array of shape (n, width).
+        labels: An integer or a string for each query.
+        gallery: The references, of shape (m, width). Without a gallery, each query searches the others.
+        gallery_labels: An integer or a string for each row of the gallery.
+
+    Returns:
+        The share of queries that are errors.
     """
     task = _Task(embeddings, labels, gallery, gallery_labels)
     return sum(int((~hits).sum()) for _, hits in task.hits(1)) / len(task.queries)

@@ -12,15 +12,16 @@ _NEGLIGIBLE = 1e-6
 
 
 class BinomialDevianceLoss(torch.nn.Module):
-    """mean_P log(1 + exp(−α(cos − β))) + mean_N log(1 + exp(αη(cos − β))), over a batch's pairs.
+    """The binomial deviance of the cosine similarities of a batch's pairs (Yi et al., 2014).
 
-    A kind of pair that the batch lacks adds a zero that backpropagates. A zero row has a cosine of
-    zero with every other.
+    It is the mean of log(1 + exp(−α(cos − β))) over the same-class pairs, plus the mean of log(1 + exp(αη(cos
+    − β))) over the different-class pairs. If the batch has no pair of one kind, that mean is a zero that
+    backpropagates. A row of zeros has a cosine of zero with every other row.
 
     Args:
-        scale: α.
-        boundary: β, the cosine that parts positives from negatives.
-        negative_cost: η.
+        scale: α, how sharply the loss changes at the boundary.
+        boundary: β, the cosine that separates same-class pairs from the others.
+        negative_cost: η, an extra factor for the different-class pairs.
     """
 
     def __init__(self, *, scale: float = 2.0, boundary: float = 0.5, negative_cost: float = 25.0) -> None:
@@ -35,6 +36,15 @@ class BinomialDevianceLoss(torch.nn.Module):
         self.negative_cost = negative_cost
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """Compute the loss of one batch.
+
+        Args:
+            embeddings: A tensor of shape (batch, width).
+            labels: An integer for each embedding.
+
+        Returns:
+            The loss, as a scalar.
+        """
         embeddings, labels = checked_batch(embeddings, labels)
         with no_autocast(embeddings.device):
             directions = _directions(embeddings)
@@ -51,7 +61,7 @@ class BinomialDevianceLoss(torch.nn.Module):
 
 
 def _directions(x: Tensor) -> Tensor:
-    """Unit rows. A row of next to no length stays so: dividing by its norm would blow its gradient up."""
+    """Scale the rows to length one. A row near zero stays near zero, or its gradient would be huge."""
     norms = torch.linalg.vector_norm(x, dim=1, keepdim=True)
     unit = norms.detach().max().clamp_min(1)
     return x / torch.where(norms < _NEGLIGIBLE * unit, unit, norms)

@@ -13,12 +13,17 @@ from quotorch._precision import no_autocast
 
 Distance = Callable[[Tensor, Tensor], Tensor]
 
-_MEDIAN_WEIGHT = 0.7  # the paper's mean ω is 0.67 between unrelated classes and 0.8 among related ones
-_SIGMA_CLASSES = 64  # their 4,032 pairs settle a median
+# σ is chosen to make this the median ω. The paper's mean ω is 0.67 between unrelated classes and 0.8 among
+# related ones.
+_MEDIAN_WEIGHT = 0.7
+_SIGMA_CLASSES = 64  # σ is chosen from at most this many classes, whose 4,032 pairs are enough
 
 
 class Centers(torch.nn.Module):
-    """ω_kl = exp(−d(c_k, c_l) / 2σ²), computed when asked for, so that nothing takes O(classes²)."""
+    """The class centres c, and the weights ω_kl = exp(−d(c_k, c_l) / 2σ²).
+
+    The weights are computed only when asked for, so no table of all pairs of classes is stored.
+    """
 
     classes: Tensor
     means: Tensor

@@ -12,17 +12,18 @@ from quotorch.losses._pairs import centered, checked_batch, squared_distances
 
 
 class GraphConsistencyLoss(torch.nn.Module):
-    """How much the graphs Sᵢⱼ = exp(−‖xᵢ − xⱼ‖² / σ) of groups with the same labels differ.
+    """A penalty on how much the similarity graphs of groups with the same labels differ.
 
-    It takes a (groups, n, width) tensor, or a list of (n, width) ones, and the n labels that they
-    share. With more than two groups it is the mean over their pairs. Add it to a metric loss.
+    A group's graph is Sᵢⱼ = exp(−‖xᵢ − xⱼ‖² / σ). Add this penalty to a metric loss. The method is the
+    subject of patent CN113516141B.
 
     Args:
         sigma: σ, which should be near a typical squared distance.
-        form: ``"matrix"``: ‖S′ − S″‖_F.
-            ``"edges"``: the weighted sum of |S′ᵢⱼ − S″ᵢⱼ| over i < j.
-            ``"propagated"``: ‖S′X′ − S″X″‖_F, with X a group's embeddings.
-        same_class_weight, different_class_weight: the weights of the edges form.
+        form: How two graphs S′ and S″ are compared. `"matrix"` is the Frobenius norm of S′ − S″. `"edges"` is
+            the weighted sum of |S′ᵢⱼ − S″ᵢⱼ| over the pairs. `"propagated"` is the Frobenius norm of S′X′ −
+            S″X″, where X holds a group's embeddings.
+        same_class_weight: The weight of a same-class pair in the `"edges"` form.
+        different_class_weight: The weight of a different-class pair in the `"edges"` form.
     """
 
     def __init__(
@@ -47,6 +48,15 @@ class GraphConsistencyLoss(torch.nn.Module):
         self.different_class_weight = different_class_weight
 
     def forward(self, groups: Tensor | Sequence[Tensor], labels: Tensor) -> Tensor:
+        """Compute the penalty.
+
+        Args:
+            groups: The embeddings, as one (groups, n, width) tensor or a list of (n, width) tensors.
+            labels: The n integer labels, which are the same in every group.
+
+        Returns:
+            The mean penalty over all pairs of groups.
+        """
         members, labels = _checked_groups(groups, labels)
         with no_autocast(labels.device):
             graphs = [self._graph(x) for x in members]
@@ -61,7 +71,8 @@ class GraphConsistencyLoss(torch.nn.Module):
     def _graph(self, x: Tensor) -> Tensor:
         """S, or SX in the propagated form."""
         similarities = (squared_distances(centered(x)).clamp_min(0) / -self.sigma).exp()
-        # A product's rounding can depend on where x lies in memory, and equal groups must cancel.
+        # Copy x, because a product's rounding can depend on its address, and equal groups must cancel
+        # exactly.
         return similarities @ x.clone() if self.form == "propagated" else similarities
 
     def extra_repr(self) -> str:

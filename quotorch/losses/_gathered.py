@@ -7,11 +7,14 @@ from torch import Tensor, distributed
 
 
 class GatheredLoss(torch.nn.Module):
-    """Apply ``loss`` to all ranks' batches joined, so that pairs span the ranks.
+    """Apply a loss to the joined batches of all ranks, so that its pairs span the ranks.
 
-    Every argument is gathered along its first dimension, which may differ between ranks. Once DDP
-    or FSDP has averaged the ranks' gradients, they equal one process's on the joined batch.
-    Outside `torch.distributed` this is ``loss`` itself.
+    Once DDP or FSDP has averaged the ranks' gradients, they equal those of one process on the joined batch.
+    Outside `torch.distributed`, this is the wrapped loss itself.
+
+    Args:
+        loss: The loss to wrap.
+        group: The ranks whose batches are joined. The default is all.
     """
 
     def __init__(self, loss: Callable[..., Tensor], *, group: "distributed.ProcessGroup | None" = None):
@@ -20,6 +23,15 @@ class GatheredLoss(torch.nn.Module):
         self.group = group
 
     def forward(self, *tensors: Tensor) -> Tensor:
+        """Join the ranks' batches, and compute the loss. Every rank must call this.
+
+        Args:
+            *tensors: The wrapped loss's arguments. Each is joined along its first dimension, whose length may
+                differ between ranks.
+
+        Returns:
+            The loss of the joined batch.
+        """
         if not (distributed.is_available() and distributed.is_initialized()):
             return self.loss(*tensors)
         device = tensors[0].device
@@ -32,7 +44,8 @@ class GatheredLoss(torch.nn.Module):
         padded[: len(mine)] = mine.detach()
         parts = [part[:length] for part, length in zip(self._gather(padded), lengths, strict=True)]
         if mine.requires_grad:
-            # Each rank backpropagates its own rows only, and the ranks' gradients are then averaged.
+            # Each rank backpropagates only its own rows, and the ranks' gradients are then averaged. So
+            # multiply this rank's gradient by the number of ranks.
             parts[distributed.get_rank(self.group)] = mine.detach() + len(parts) * (mine - mine.detach())
         return torch.cat(parts)
 

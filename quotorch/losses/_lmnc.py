@@ -9,13 +9,14 @@ from quotorch._precision import working_dtype
 
 
 class LMNCLoss(torch.nn.Module):
-    """The mean over queries x of β·d(x, k) + (1 − β)·Σ_{l≠k} [m + d(x, k) − d(x, l)]₊, k being x's class.
+    """The large-margin nearest-centre loss of a few-shot episode (Bao, Huang and Xiang, 2021).
 
-    It takes the (queries, ways) distances of a few-shot network, and each query's column in them.
+    For a query x of class k, it is β·d(x, k) + (1 − β)·Σ [m + d(x, k) − d(x, l)]₊, with the sum over the
+    other classes l.
 
     Args:
-        margin: m, how much further than its own class every other must be from a query.
-        beta: β, the share of the pull toward a query's own class.
+        margin: m, how much further than its own class every other class must be from a query.
+        beta: β, the share of the loss that pulls a query toward its own class.
     """
 
     def __init__(self, *, margin: float = 0.01, beta: float = 0.001) -> None:
@@ -25,6 +26,15 @@ class LMNCLoss(torch.nn.Module):
         self.beta = beta
 
     def forward(self, distances: Tensor, targets: Tensor) -> Tensor:
+        """Compute the loss of one episode.
+
+        Args:
+            distances: A few-shot network's output, of shape (queries, ways).
+            targets: For each query, the column of its class.
+
+        Returns:
+            The mean over the queries.
+        """
         return nearest_center_loss(*checked_episode(distances, targets), self.margin, self.beta)
 
     def extra_repr(self) -> str:
@@ -34,13 +44,13 @@ class LMNCLoss(torch.nn.Module):
 def nearest_center_loss(
     distances: Tensor, targets: Tensor, margin: float, beta: float, weights: Tensor | None = None
 ) -> Tensor:
-    """``weights`` is the episode's (ways, ways) ω, with a row for each class of query."""
+    """The LMNC loss or, with `weights`, WLMNC. `weights[k, l]` weighs class l for the queries of class k."""
     own = distances.gather(1, targets[:, None])
     pushes = (margin + own - distances).relu().scatter(1, targets[:, None], 0.0)
     if weights is not None:
         pushes = pushes * weights.to(pushes)[targets]
     mean = beta * own.mean() + (1 - beta) * pushes.sum(1).mean()
-    return mean + (0 * distances).sum()  # the hinge would hide an infinite distance
+    return mean + (0 * distances).sum()  # this is NaN if a distance is infinite, which the hinge would hide
 
 
 def check_options(margin: float, beta: float) -> None:
@@ -51,7 +61,7 @@ def check_options(margin: float, beta: float) -> None:
 
 
 def checked_episode(distances: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The distances in working precision, and the targets beside them on their device."""
+    """Check an episode. Return its distances in at least float32, and its targets on the same device."""
     if distances.dim() != 2 or distances.numel() == 0 or not distances.is_floating_point():
         raise ValueError(
             f"distances are {distances.dtype} of shape {tuple(distances.shape)}: "

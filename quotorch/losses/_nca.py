@@ -13,10 +13,14 @@ _LOGIT_RANGE = 50.0
 
 
 class NCALoss(torch.nn.Module):
-    """One minus the softmax mass on an anchor's own class: a smooth leave-one-out 1-NN error.
+    """Neighbourhood components analysis: a smooth leave-one-out error of the nearest neighbour.
 
-    Anchor i picks neighbour j ≠ i with probability ∝ exp(−‖xᵢ − xⱼ‖² / temperature). The mean is
-    over anchors that have a classmate in the batch. With none, it is a zero that backpropagates.
+    Each sample i picks a neighbour j ≠ i with a probability proportional to exp(−‖xᵢ − xⱼ‖² / temperature).
+    Its loss is the probability that the neighbour has another class. The mean is over the samples that have a
+    classmate in the batch. If none has, the loss is a zero that backpropagates.
+
+    Args:
+        temperature: The divisor of the squared distances. A lower one favours the nearest neighbours more.
     """
 
     def __init__(self, *, temperature: float = 1.0) -> None:
@@ -25,6 +29,15 @@ class NCALoss(torch.nn.Module):
         self.temperature = temperature
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """Compute the loss of one batch.
+
+        Args:
+            embeddings: A tensor of shape (batch, width).
+            labels: An integer for each embedding.
+
+        Returns:
+            The loss, as a scalar.
+        """
         embeddings, labels = checked_batch(embeddings, labels)
         with no_autocast(embeddings.device):
             logits = squared_distances(centered(embeddings)) / -self.temperature

@@ -10,7 +10,7 @@ from quotorch._precision import working_dtype
 
 
 def checked_batch(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The embeddings in working precision, and the labels beside them on their device."""
+    """Check a batch. Return its embeddings in at least float32, and its labels on the same device."""
     if embeddings.dim() != 2 or len(embeddings) == 0 or not embeddings.is_floating_point():
         raise ValueError(
             f"embeddings are {embeddings.dtype} of shape {tuple(embeddings.shape)}: "
@@ -31,9 +31,9 @@ def checked_batch(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def centered(embeddings: Tensor) -> Tensor:
-    """Distances don't change, and ‖a‖² + ‖b‖² − 2aᵀb cancels fewer digits.
+    """Shift the embeddings near zero. Distances stay the same, and ‖a‖² + ‖b‖² − 2aᵀb cancels fewer digits.
 
-    The centre is the median of three rows. Unlike a mean it ignores an outlier, and keeps exact ties exact.
+    The shift is the median of three rows. Unlike a mean, that ignores an outlier, and keeps exact ties exact.
     """
     rows = embeddings.detach()
     first, middle, last = rows[0], rows[len(rows) // 2], rows[-1]
@@ -52,7 +52,7 @@ def weighted_distance_sum(x: Tensor, weights: Tensor) -> Tensor:
 
 
 class _LaplacianForm(torch.autograd.Function):
-    """The value needs Δx, which is half the gradient: so the backward pass has no product of its own."""
+    """Computes tr(xᵀΔx). The forward pass finds Δx, which is half the gradient, so backward reuses it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor) -> Tensor:
@@ -74,9 +74,9 @@ def _laplacian_times(x: Tensor, weights: Tensor) -> Tensor:
 
 
 def positives_of(labels: Tensor, most: int | None, anchors: slice) -> tuple[Tensor, Tensor]:
-    """Each anchor's classmates as a padded (anchors, k) table of indices, and which entries are real.
+    """Each anchor's classmates, as a padded (anchors, k) table of indices and a mask of its real entries.
 
-    A row lists those that follow the anchor in the batch, wrapping round, and at most ``most``.
+    A row lists at most `most` classmates: those that follow the anchor in the batch, wrapping round.
     """
     ordered, order = labels.sort(stable=True)
     own = labels[anchors].contiguous()

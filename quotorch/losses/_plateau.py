@@ -1,4 +1,4 @@
-"""When a training loss has stopped falling."""
+"""Detects that a training loss has stopped falling."""
 
 import torch
 from torch import Tensor, distributed
@@ -7,10 +7,11 @@ from quotorch._checks import check_count, check_positive
 
 
 class Plateau(torch.nn.Module):
-    """Reached when the mean of a window of losses is not ``tolerance`` below that of the window before.
+    """Compares the mean loss of each window of steps with that of the window before.
 
-    Every loss is averaged over the ranks first. So all hold the same state, decide at the same
-    step, and can resume from one rank's checkpoint.
+    The plateau is reached when the mean falls by less than the share `tolerance`. Every loss is averaged over
+    the ranks first. So all ranks hold the same state, decide at the same step, and can resume from one rank's
+    checkpoint.
     """
 
     total: Tensor
@@ -40,7 +41,8 @@ class Plateau(torch.nn.Module):
         self.total += torch.where(finite, loss, 0).to(self.total)
         self.count += finite.to(self.count)
         self.calls += 1
-        if self.calls < self.window or self.count < self.window:  # so the host reads a value once a window
+        # `calls` comes first, so that a GPU is read only once a window.
+        if self.calls < self.window or self.count < self.window:
             return False
         self.calls = 0
         mean = self.total / self.count

@@ -5,12 +5,13 @@ from torch import Tensor
 
 from quotorch._device import reads_are_free
 
-# Without a count of the classes, Prim takes a step a sample. Past this many, waiting for one is quicker.
+# Unless it reads the size of the largest class, Prim's algorithm must take one step for each sample. Above
+# this many samples, waiting for that read on a GPU is quicker.
 _LARGEST_UNCOUNTED = 128
 
 
 def spanning_forest(distances: Tensor, same: Tensor) -> Tensor:
-    """An (n, n) mask that holds each edge once. ``same`` says which pairs share a class."""
+    """The trees' edges, as an (n, n) mask that holds each once. `same` says which pairs share a class."""
     roots, steps = same.byte().argmax(1), len(same) - 1  # enough for any labels
     if reads_are_free(same) or len(same) > _LARGEST_UNCOUNTED:
         roots, steps = roots.unique(), int(same.sum(1).max()) - 1
@@ -18,11 +19,11 @@ def spanning_forest(distances: Tensor, same: Tensor) -> Tensor:
 
 
 def grow_trees(distances: Tensor, same: Tensor, roots: Tensor, steps: int) -> Tensor:
-    """Add a node a step to the tree of each root. Repeated roots and spare steps change nothing."""
+    """In each step, add one node to the tree of each root. Repeated roots and spare steps change nothing."""
     lengths = distances.detach().nan_to_num(posinf=0.0).masked_fill_(~same, torch.inf)
     reach = lengths[roots]  # (trees, n): from each tree to each node
-    # A tree's own nodes come after the rest of its class and before other classes,
-    # so a finished tree picks its own nodes again.
+    # A node that is in a tree already ranks behind the rest of its class, but ahead of the other classes. So
+    # a finished tree only picks its own nodes again.
     taken, last_resort = torch.zeros_like(reach), torch.finfo(reach.dtype).max
     added = [roots]
     for _ in range(steps):

@@ -10,18 +10,25 @@ from quotorch.losses._prim import nearest_of, spanning_forest
 
 
 class SpanningTreeLoss(torch.nn.Module):
-    """The sum of two terms (Σ_P [D − α + β]₊² + Σ_N [α + β − D]₊²) / (number of violating pairs).
+    """The two-stream loss of Xu et al. (2019), which pulls a class together along its spanning tree.
 
-    D is the Euclidean distance. In the graph term, P is the edges of each class's minimum spanning
-    tree in the neat batch, and N is that batch's different-class pairs. In the shuffled term, P joins
-    each shuffled sample to its nearest classmate in the neat batch, and N is the different-class
-    pairs across the streams. With no violating pair, it is a zero that backpropagates.
+    It takes a *neat* batch, with several samples of each class, and a *shuffled* batch of any samples. It is
+    the sum of two terms. Each term adds up [D − α + β]₊² over its positive pairs and [α + β − D]₊² over its
+    negative pairs, where D is the Euclidean distance, and divides by the number of pairs that violate their
+    margin. With no such pair, the loss is a zero that backpropagates.
+
+    - In the *graph* term, the positives are the edges of each class's minimum spanning tree in the neat
+    batch, and the negatives are that batch's different-class pairs.
+    - In the *shuffled* term, the positives join each shuffled sample to its nearest classmate in the neat
+    batch, and the negatives are the different-class pairs across the two batches.
 
     Args:
-        boundary: α, the distance that parts positives from negatives. It must suit the embeddings' scale.
+        boundary: α, the distance that separates positives from negatives. Set it near a typical distance
+            between your embeddings.
         margin: β, how far from the boundary a pair must be.
-        terms: ``"both"``, or ``"graph"`` or ``"shuffled"`` alone.
-        positives: the graph term's P: ``"tree"``, or ``"all"`` same-class pairs.
+        terms: `"both"`, or `"graph"` or `"shuffled"` for one term alone.
+        positives: The graph term's positives: `"tree"` for the trees' edges, or `"all"` for every same-class
+            pair.
     """
 
     def __init__(
@@ -38,6 +45,17 @@ class SpanningTreeLoss(torch.nn.Module):
         self.positives = positives
 
     def forward(self, neat: Tensor, neat_labels: Tensor, shuffled: Tensor, shuffled_labels: Tensor) -> Tensor:
+        """Compute the loss of one step.
+
+        Args:
+            neat: The neat batch's embeddings, of shape (n, width).
+            neat_labels: An integer for each of them.
+            shuffled: The shuffled batch's embeddings, of shape (m, width).
+            shuffled_labels: An integer for each of them.
+
+        Returns:
+            The loss, as a scalar.
+        """
         neat, neat_labels = checked_batch(neat, neat_labels)
         shuffled, shuffled_labels = checked_batch(shuffled, shuffled_labels)
         if neat.shape[1] != shuffled.shape[1]:
@@ -49,7 +67,7 @@ class SpanningTreeLoss(torch.nn.Module):
             x = centered(torch.cat([neat, shuffled]))
             squared = squared_distances(x)[:, : len(neat)]
             within, across = _root(squared).split([len(neat), len(shuffled)])
-            total = (0 * x).sum()  # a non-finite row shows even if no pair uses it
+            total = (0 * x).sum()  # zero, or NaN if any row is not finite, even one that no pair uses
             if self.terms != "shuffled":
                 same = neat_labels[:, None] == neat_labels
                 positive = spanning_forest(within, same) if self.positives == "tree" else same.triu(1)

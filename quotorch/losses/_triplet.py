@@ -19,32 +19,32 @@ from quotorch.losses._pairs import (
     weighted_distance_sum,
 )
 
-# Up to this many positives an anchor, a pass for each is faster than a binary search among them.
+# Up to this many positives for each anchor, one pass for each is faster than a binary search among them.
 _FEW_POSITIVES = 32
-_MINED_ENTRIES = 2**22  # distances at a time, as mining needs up to 15 tables of their size
+_MINED_ENTRIES = 2**22  # mine this many distances at a time, as mining needs up to 15 tables of that size
 
 
 class _Counts(NamedTuple):
-    positive: Tensor  # (anchors, k): the active triplets of each positive in the table
-    negative: Tensor  # (anchors, batch): the active triplets of each negative
+    positive: Tensor  # (anchors, k): how many active triplets each positive is in
+    negative: Tensor  # (anchors, batch): how many active triplets each negative is in
     triplets: Tensor  # how many triplets the mean is over
 
 
 class TripletLoss(torch.nn.Module):
-    """The mean triplet loss on squared distances, in O(batch²) memory.
+    """The mean of [d(a, p) − d(a, n) + margin]₊ over mined triplets, where d is the squared distance.
+
+    A triplet is an anchor a, a positive p of its class, and a negative n of another class. The loss takes
+    O(batch²) memory. A batch with no triplet gives a zero that backpropagates.
 
     Args:
-        margin: how much further than the positive a negative must be.
-        mining: the triplets that the mean is over.
-            ``"semihard"``: for each anchor and positive, the closest negative that is no closer
-            than the positive, or the furthest if all are closer.
-            ``"semihard-all"``: all with d(a, p) < d(a, n) < d(a, p) + margin.
-            ``"hard"``: for each anchor, the furthest positive and the closest negative.
-            ``"all"``: every triplet, satisfied ones included.
-        max_positives: use only this many positives an anchor: the classmates that follow it in
-            the batch, wrapping round. In a shuffled batch that is a random choice.
-
-    A batch with no triplet gives a zero that backpropagates.
+        margin: How much further from the anchor than the positive a negative must be.
+        mining: Which triplets the mean is over. `"semihard"` takes, for each anchor and positive, the closest
+            negative that is no closer than the positive, or the furthest if all are closer. `"semihard-all"`
+            takes every triplet whose negative is further than the positive, by less than the margin. `"hard"`
+            takes each anchor's furthest positive and closest negative. `"all"` takes every triplet, satisfied
+            ones included.
+        max_positives: Use at most this many positives for each anchor: the classmates that follow it in the
+            batch, wrapping round. In a shuffled batch, that is a random choice.
     """
 
     def __init__(self, *, margin: float = 0.2, mining: str = "semihard", max_positives: int | None = None):
@@ -58,6 +58,15 @@ class TripletLoss(torch.nn.Module):
         self.max_positives = max_positives
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """Compute the loss of one batch.
+
+        Args:
+            embeddings: A tensor of shape (batch, width).
+            labels: An integer for each embedding.
+
+        Returns:
+            The loss, as a scalar.
+        """
         embeddings, labels = checked_batch(embeddings, labels)
         with no_autocast(embeddings.device):
             x = centered(embeddings)
@@ -74,7 +83,7 @@ class TripletLoss(torch.nn.Module):
         """Replace these anchors' distances in the table by the distances' weights in the loss."""
         distances = table[anchors]
         columns, real = positives_of(labels, self.max_positives, anchors)
-        # Padding, and what is no negative, is infinitely far.
+        # Set the padding among the positives, and the classmates among the negatives, infinitely far.
         positive = torch.where(real, distances.gather(1, columns), torch.inf)
         counts = self._mine(positive, distances.masked_fill_(labels[anchors, None] == labels, torch.inf))
         distances.copy_(counts.negative.neg_()).scatter_add_(1, columns, counts.positive)
@@ -114,7 +123,7 @@ def _count_chosen_negatives(positive: Tensor, negative: Tensor, chosen: Tensor, 
 def _count_by_comparing(
     positive: Tensor, negative: Tensor, margin: float, semihard: bool
 ) -> tuple[Tensor, Tensor]:
-    """Each positive's and each negative's active triplets, by one pass over the negatives a positive."""
+    """Count the active triplets of each positive and negative, by comparing every such pair."""
     limits = (positive + margin).nan_to_num_(posinf=-torch.inf)
     per_positive, per_negative = [], torch.zeros_like(negative)
     active, beyond = torch.empty_like(negative), torch.empty_like(negative)  # floats compare fastest
@@ -130,7 +139,10 @@ def _count_by_comparing(
 def _count_by_searching(
     positive: Tensor, negative: Tensor, margin: float, semihard: bool
 ) -> tuple[Tensor, Tensor]:
-    """The same counts. Of an anchor's sorted positives, a negative's active ones are a run [first, stop)."""
+    """Make the same counts by binary search.
+
+    Once an anchor's positives are sorted, those that are active with one negative are a run [first, stop).
+    """
     positive, order = positive.sort(1)
     first = torch.searchsorted(positive + margin, negative, right=True)
     if semihard:

@@ -12,22 +12,28 @@ from quotorch.losses._plateau import Plateau
 
 
 class WLMNCLoss(torch.nn.Module):
-    """`LMNCLoss` with the hinge of class l for a query of class k weighted by exp(−d(c_k, c_l) / 2σ²).
+    """`LMNCLoss` with a weight for each pair of classes, so that similar classes are pushed apart more.
 
-    It acts as LMNC until that has converged: until the mean loss over a window of episodes is not
-    ``tolerance`` below the mean over the window before. From then on it needs the class centres c:
-    call `refresh` before any episode at which `refresh_due` is true.
+    For a query of class k, the hinge of class l has the weight ω = exp(−d(cₖ, cₗ) / 2σ²), where c is a
+    class's centre.
 
-    Each call in training mode counts as an episode. Under `torch.distributed`, such calls and
-    `refresh` are collective, and all ranks hold the same state.
+    The loss acts as plain LMNC until that has converged, and then switches to the weights. From then on it
+    needs the centres: call `refresh` before any episode at which `refresh_due` is true.
+
+    Each call in training mode counts as an episode. Under `torch.distributed`, every rank must make the same
+    training calls and `refresh` calls, and all ranks hold the same state.
 
     Args:
-        margin, beta: as in `LMNCLoss`.
-        distance: d, as a function of two sets of embeddings that gives their table of distances:
-            a few-shot network's ``pairwise``. The default is the prototypical network's.
-        sigma: σ. By default each refresh picks the one that makes the median weight 0.7.
-        refresh_every: how many episodes the centres serve for.
-        group: the ranks that train together. The default is all.
+        margin: How much further than its own class every other class must be from a query.
+        beta: The share of the loss that pulls a query toward its own class.
+        distance: d, as a function that gives the table of distances between two sets of embeddings, such as a
+            few-shot network's `pairwise`. The default is the prototypical network's distance.
+        sigma: σ. By default, each refresh picks the σ that makes the median weight 0.7.
+        refresh_every: After how many episodes the centres are due for a refresh.
+        window: Over how many episodes the loss is averaged to test for convergence.
+        tolerance: LMNC has converged when a window's mean loss is less than this share below that of the
+            window before.
+        group: The ranks that train together. The default is all.
     """
 
     def __init__(
@@ -51,12 +57,22 @@ class WLMNCLoss(torch.nn.Module):
         self._centers = Centers(distance, sigma)
         self._plateau = Plateau(window, tolerance, group)
         self._of_all_ranks = GatheredLoss(torch.nn.Identity(), group=group)
-        # These steer every call, so they live on the host, and are saved as the extra state.
+        # Every call branches on these two, so they are Python values and not buffers. `get_extra_state` saves
+        # them.
         self._switched = False
         self._age = 0  # episodes since the last refresh
 
     def forward(self, distances: Tensor, targets: Tensor, classes: Tensor) -> Tensor:
-        """``classes`` holds the training label of each column of ``distances``."""
+        """Compute the loss of one episode.
+
+        Args:
+            distances: A few-shot network's output, of shape (queries, ways).
+            targets: For each query, the column of its class.
+            classes: For each column, the integer label that its class has in the training data.
+
+        Returns:
+            The mean over the queries.
+        """
         distances, targets = checked_episode(distances, targets)
         classes = torch.as_tensor(classes)
         if classes.shape != distances.shape[1:] or classes.is_floating_point():
@@ -76,17 +92,17 @@ class WLMNCLoss(torch.nn.Module):
 
     @property
     def weighted(self) -> bool:
-        """Whether the switch from LMNC has come."""
+        """Whether the loss has switched from plain LMNC to the weights."""
         return self._switched
 
     @property
     def refresh_due(self) -> bool:
-        """True right after the switch, and ``refresh_every`` episodes after each refresh from then on."""
+        """Whether to call `refresh`: true right after the switch, and then every `refresh_every` episodes."""
         return self.weighted and (len(self.centers) == 0 or self._age >= self.refresh_every)
 
     @property
     def centers(self) -> Tensor:
-        """A row for each class, in the order of the labels. Empty before the first refresh."""
+        """The class centres, in the order of the sorted labels. It is empty before the first refresh."""
         return self._centers.means
 
     @property
@@ -95,14 +111,20 @@ class WLMNCLoss(torch.nn.Module):
         return float(self._centers.sigma)
 
     def switch(self) -> None:
-        """Start weighting, converged or not. Call it on all ranks at one step. A repeat does nothing."""
+        """Switch to the weights now, whether or not LMNC has converged.
+
+        Call it on all ranks at the same step. A second call does nothing.
+        """
         if not self.weighted:
             self._switched, self._age = True, self.refresh_every
 
     def refresh(self, embeddings: Tensor, labels: Tensor) -> None:
-        """Make the centres the class means of ``embeddings``, which may be vectors or feature maps.
+        """Set the centres to the class means of these embeddings.
 
-        Give some samples of every training class. Each rank may give all of them, or its share.
+        Args:
+            embeddings: Vectors or feature maps of some samples of every training class. Each rank may give
+                all of them, or only its share.
+            labels: An integer for each of them.
         """
         rows, labels = checked_batch(embeddings.flatten(1) if embeddings.dim() > 2 else embeddings, labels)
         embeddings = rows.detach().reshape(embeddings.shape)
@@ -110,10 +132,18 @@ class WLMNCLoss(torch.nn.Module):
         self._age = 0
 
     def weights(self, classes: Tensor | None = None) -> Tensor:
-        """The matrix ω of these labels, or of all in order. Row k is for the queries of class k."""
+        """Compute the weights ω from the present centres.
+
+        Args:
+            classes: The labels of the classes to include. The default is all, in sorted order.
+
+        Returns:
+            A square matrix, whose row k holds the weights for the queries of class k.
+        """
         return self._centers.weights(classes)
 
     def get_extra_state(self) -> Tensor:
+        """Whether the loss has switched, and the number of episodes since the last refresh."""
         return torch.tensor([self._switched, self._age])
 
     def set_extra_state(self, state: Tensor) -> None:

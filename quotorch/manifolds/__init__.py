@@ -1,4 +1,4 @@
-"""Geometries of (..., n, p) matrices, as geoopt manifolds."""
+"""Manifolds of (..., n, p) matrices. Each is a `geoopt.Manifold`, and has all of that class's methods."""
 
 from quotorch import _geoopt, _guard  # noqa: F401
 from quotorch.manifolds._grassmann import Grassmann

@@ -1,8 +1,11 @@
 """The preconditioned gradient ∇G⁻¹, damped so that it stays bounded as L loses rank.
 
-The damped gradient is ∇(G + ηI)⁻¹ with η = ‖∇G^(−1/2)‖, the undamped gradient's length in the metric
-(Zhang, Fattahi and Zhang, 2021). It commutes with O(p), its norm is at most √η/2, and η vanishes at a
-solution of full rank. Rounding hides G's smallest eigenvalues, so neither shift is less than a few ε·‖G‖.
+Here G = LᵀL, and ∇ is the Euclidean gradient. The damped gradient is ∇(G + ηI)⁻¹, where η = ‖∇G^(−1/2)‖ is
+the undamped gradient's length in the metric (Zhang, Fattahi and Zhang, 2021). It commutes with O(p), its norm
+is at most √η/2, and η vanishes at a solution of full rank.
+
+Rounding hides G's smallest eigenvalues. So G is shifted by a few ε·‖G‖ when η is computed, and η is never
+less than that shift.
 """
 
 import numpy as np
@@ -26,22 +29,26 @@ def damped_gradient(x: Tensor, euclidean: Tensor) -> Tensor:
             inverse, failed, damping = _damped_inverse(gram, euclidean, floor)
             if not failed.any() and damping.max().item() < np.inf:
                 return times(euclidean, inverse)
-    wide = widest(euclidean)  # here no factorization fails, so no value need be read
+    wide = widest(euclidean)  # in the widest dtype no factorization fails, so no value need be read
     inverse, _, _ = _damped_inverse(gram_of(widest(x)), wide, _floor(x.dtype, wide.dtype))
     return times(wide, inverse).to(x.dtype)
 
 
 def times(u: Tensor, symmetric: Tensor) -> Tensor:
-    """u @ symmetric, in u's memory layout: weights are stored transposed, and mixing layouts is slow."""
+    """u @ symmetric, with the result in u's memory layout.
+
+    Layers store their weights transposed, and operations on mixed layouts are slow.
+    """
     return product(symmetric, u.mT).mT if u.stride(-2) == 1 else product(u, symmetric)
 
 
 def _floor(stored: torch.dtype, wide: torch.dtype) -> float:
+    """The least shift of G, as a share of ‖G‖."""
     return max(4 * torch.finfo(stored).eps, 256 * torch.finfo(wide).eps)
 
 
 def _damped_inverse(gram: Tensor, euclidean: Tensor, floor: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The inverse, the first factorization's code of failure, and η."""
+    """(G + ηI)⁻¹, the first factorization's error code, and η."""
     identity = identity_like(gram)
     least = _norm(gram).mul_(floor).clamp_min_(torch.finfo(gram.dtype).tiny ** 0.5)
     root, failed = inverse_cholesky_factor(torch.addcmul(gram, least, identity), identity)
@@ -51,7 +58,7 @@ def _damped_inverse(gram: Tensor, euclidean: Tensor, floor: float) -> tuple[Tens
 
 
 def _small_damped_inverse(gram: np.ndarray, euclidean: Tensor, floor: float) -> Tensor | None:
-    """The same by LAPACK, or None where the dtype is too narrow for it."""
+    """(G + ηI)⁻¹ by direct LAPACK calls, or None if the dtype's range or precision is too small for it."""
     identity = _small.identity(len(gram), gram.dtype)
     least = floor * _small.norm("F", gram.T)
     root = _small.inverse_cholesky_factor(gram + least * identity) if 1e-15 < least < 1e15 else None

@@ -13,14 +13,13 @@ FLOAT32_CONDITION = 1e3
 
 
 class Gram:
-    """G = scale · V diag(w) Vᵀ, with the largest w equal to 1 so that powers of w cannot overflow.
+    """The decomposition G = scale · V diag(w) Vᵀ. The largest w is 1, so that powers of w cannot overflow.
 
-    Near rank loss w is damped: it is held at or above the dtype's ε. That keeps every result
-    finite, and changes nothing while L's condition number is below 1/√ε.
+    Near rank loss, w is damped: no entry may fall below the dtype's ε. That keeps every result finite, and
+    changes nothing while L's condition number is below 1/√ε.
 
-    The eigenbasis is a constant to autograd, because eigh has no derivative at repeated
-    eigenvalues, such as those of any orthonormal L. With ``differentiable``, derivatives flow
-    through VᵀGV instead.
+    Autograd treats V as a constant, because `eigh` has no derivative at repeated eigenvalues, which every
+    orthonormal L has. With `differentiable`, derivatives flow through VᵀGV instead.
     """
 
     def __init__(self, x: Tensor, *, differentiable: bool) -> None:
@@ -40,7 +39,7 @@ class Gram:
             self.diagonalized = identity_like(x) * self.values + (turned - turned.detach())
 
     def power(self, exponent: int) -> Tensor:
-        """G or its inverse."""
+        """G for the exponent 1, or its inverse for −1."""
         if self.diagonalized is None:
             left = self.vectors * self.values**exponent
         else:
@@ -48,7 +47,7 @@ class Gram:
         return left @ self.vectors.mT * self.scale**exponent
 
     def rotation(self, overlap: Tensor, exponent: int) -> Tensor:
-        """The skew Λ that makes ξ + LΛ horizontal, given B = Lᵀξ.
+        """The skew Λ that makes ξ + LΛ horizontal, given the overlap B = Lᵀξ and the metric's exponent a.
 
         It solves GᵃΛG + GΛGᵃ = GᵃBᵀ − BGᵃ entry by entry in the eigenbasis, so G² is never formed.
         """
@@ -59,7 +58,8 @@ class Gram:
         weighted = a * weights
         turn = (weighted.mT - weighted) / divisor
         if self.diagonalized is not None:
-            # The residual is zero, so each pass leaves the value, and makes one more derivative exact.
+            # Refine the solution. Its residual is zero already, so a pass does not change its value, but each
+            # pass makes the derivatives exact to one more order.
             weight = _power(self.diagonalized, exponent)
             for _ in range(2):
                 defect = (a + self.diagonalized @ turn) @ weight
@@ -89,6 +89,9 @@ def eigh_of_gram(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _eigh_by_svd(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Slower, but it loses digits as L's condition number does, and not as its square."""
+    """G's eigenvalues from L's SVD.
+
+    That is slower, but errors grow as L's condition number, not its square.
+    """
     _, singular, right = torch.linalg.svd(x.nan_to_num(0.0, 0.0, 0.0), full_matrices=False)
     return singular.flip(-1).square(), right.mT.flip(-1)

@@ -17,29 +17,38 @@ from quotorch.manifolds._orthonormal import Orthonormal, OrthonormalStepper
 
 
 class Grassmann(Orthonormal):
-    """Real or complex matrices of shape (..., n, p) with orthonormal columns, of which only the span matters.
+    """Subspaces, stored as real or complex (..., n, p) matrices with orthonormal columns.
 
-    It suits a cost that is the same for U and UR, for every orthogonal or unitary R. A step never turns
-    the basis within its span, so for any other cost use `Stiefel`.
+    Only the span of the columns matters. So this manifold suits a cost that is the same for U and UR, for
+    every orthogonal or unitary R. A step never turns the basis within its span, so use `Stiefel` for any
+    other cost.
     """
 
     name = "Grassmann"
 
     @in_working_precision
     def proj_vertical(self, x: Tensor, u: Tensor) -> Tensor:
-        """The part of ``u`` that only turns the basis within its span."""
+        """Take the part of a vector that only turns the basis within its span.
+
+        Args:
+            x: A point.
+            u: Any tensor of the point's shape.
+
+        Returns:
+            The vertical part of `u`.
+        """
         self._assert_check_shape(x.shape, "x")
         overlap = x.mH @ u
         return x @ ((overlap - overlap.mH) / 2)
 
     @in_working_precision
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        """The projection of v·xᴴy at y. The factor turns ``v`` into y's basis, so any bases may be given."""
+        """Project v·xᴴy at y. The factor xᴴy turns `v` into y's basis, so any bases may be given."""
         return self.proju(y, v @ (x.mH @ y))
 
     @in_working_precision
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        """The tangent vector at ``x`` whose geodesic ends in the span of ``y``."""
+        """The tangent vector at `x` whose geodesic ends in the span of `y`."""
         x, y = widest(x), widest(y)
         left, cosines, right = torch.linalg.svd(x.mH @ y)
         normal = self.proju(x, y) @ right.mH  # its columns are orthogonal, and as long as the sines
@@ -54,11 +63,27 @@ class Grassmann(Orthonormal):
 
     @in_working_precision
     def blend(self, x: Tensor, y: Tensor, weight: float) -> Tensor:
-        """The point nearest to (1 − weight)·x + weight·y, with y turned into x's basis first."""
+        """Average two subspaces, whichever bases they are given in.
+
+        Args:
+            x: A point.
+            y: Another point. It is turned into the basis of `x` first.
+            weight: The share of `y`, from 0 to 1.
+
+        Returns:
+            The point nearest to (1 − weight)·x + weight·y.
+        """
         return super().blend(x, y @ polar_factor(y.mH @ x), weight)
 
     def stepper(self, x: Tensor) -> Stepper:
-        """The in-place geometry of one optimizer step from ``x``."""
+        """Give the optimizers their fast path.
+
+        Args:
+            x: The point to step from, which the stepper moves in place.
+
+        Returns:
+            The operations of one optimizer step.
+        """
         return _GrassmannStepper(x)
 
     def _not_tangent(self, overlap: Tensor) -> Tensor:

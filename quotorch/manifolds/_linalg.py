@@ -5,7 +5,7 @@ from torch import Tensor
 
 from quotorch._torch_internals import forward_mode_is_active
 
-# BLAS may add up a long, thin product term by term, and so lose digits.
+# BLAS may add up a long, thin product term by term, and so lose digits. Longer sums are split into parts.
 _LONGEST_SUM = 8192
 
 
@@ -25,7 +25,7 @@ def add_product_(target: Tensor, left: Tensor, right: Tensor, *, alpha: float = 
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right, for equal batch shapes, by the shortest way to BLAS."""
+    """left @ right, for equal batch shapes. `mm` has less overhead than `@`."""
     return torch.mm(left, right) if left.dim() == 2 else left @ right
 
 
@@ -49,17 +49,21 @@ def determinant_sign(a: Tensor) -> Tensor:
 
 
 def angles(sines: Tensor, cosines: Tensor) -> Tensor:
-    """The angles whose sines and cosines are the two matrices' singular values. Either alone loses digits."""
+    """The angles whose sines and cosines are the singular values of the two matrices.
+
+    Both are needed: sines lose digits near a right angle, and cosines near zero.
+    """
     return torch.atan2(torch.linalg.svdvals(sines).flip(-1), torch.linalg.svdvals(cosines))
 
 
 def polar_factor(y: Tensor, *, rotation: bool = False) -> Tensor:
-    """The matrix with orthonormal columns nearest to y: UVᴴ of y = USVᴴ.
+    """The matrix with orthonormal columns that is nearest to y. With the SVD y = USVᴴ, it is UVᴴ.
 
-    With ``rotation``, it is the nearest of determinant +1: where UVᵀ reflects, the weakest pair changes sign.
+    With `rotation`, it is the nearest such matrix of determinant +1: if UVᵀ is a reflection, the singular
+    vector of the smallest singular value changes sign.
 
-    The SVD's own derivative divides by sᵢ² − sⱼ², which is zero at every orthonormal matrix.
-    So the SVD is a constant here, and derivatives flow through corrections that are zero in value.
+    The SVD's own derivative divides by sᵢ² − sⱼ², which is zero at every orthonormal matrix. So autograd
+    treats the SVD as a constant here, and derivatives flow through corrections whose value is zero.
     """
     finite = y.isfinite().all(dim=(-2, -1), keepdim=True)
     u, s, vh = torch.linalg.svd(torch.where(finite, y.detach(), 0), full_matrices=False)
@@ -74,9 +78,11 @@ def polar_factor(y: Tensor, *, rotation: bool = False) -> Tensor:
     if rotation:
         s = s * signs.unsqueeze(-2)
     sums = s + s.mT
-    sums = torch.where(sums == 0, torch.inf, sums)  # a tie between rotations has no derivative
+    # Where two rotations are equally near, there is no derivative.
+    sums = torch.where(sums == 0, torch.inf, sums)
     q, turned = u, y @ vh.mH
-    for _ in range(2):  # Newton steps towards y = qH with H Hermitian: each makes one more derivative exact
+    # Newton steps towards y = qH with H Hermitian. Each makes the derivatives exact to one more order.
+    for _ in range(2):
         inside = q.mH @ turned
         step = q @ ((inside - inside.mH) / sums)
         if u.shape[-2] > u.shape[-1]:

@@ -27,7 +27,17 @@ class TallMatrices(geoopt.Manifold):
         device: torch.device | str | None = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """A point with uniformly distributed orthonormal columns, the best-conditioned start."""
+        """Draw a point with uniformly distributed orthonormal columns, which is the best-conditioned start.
+
+        Args:
+            *size: The shape (..., n, p), as separate numbers or as one tuple.
+            dtype: The point's dtype. The default is torch's.
+            device: The point's device. The default is torch's.
+            generator: The source of random numbers. The default is torch's global one.
+
+        Returns:
+            A `geoopt.ManifoldTensor` on this manifold.
+        """
         shape = size2shape(*size)
         self._assert_check_shape(shape, "x")
         dtype = dtype or torch.get_default_dtype()
@@ -37,7 +47,12 @@ class TallMatrices(geoopt.Manifold):
         return geoopt.ManifoldTensor(self._from_noise(noise).to(dtype).contiguous(), manifold=self)
 
     def likeness(self) -> Hashable:
-        """Equal for manifolds whose points can take a step as one batch. A subclass may hold more state."""
+        """Tell the optimizers which points they may stack, and step as one batch.
+
+        Returns:
+            A key that is equal for equal manifolds. It is None for a subclass of your own, which may have
+                more state.
+        """
         return (self.name, self.extra_repr()) if type(self).__module__.startswith("quotorch.") else None
 
     def _from_noise(self, noise: Tensor) -> Tensor:
@@ -88,10 +103,10 @@ class TallMatrices(geoopt.Manifold):
 
 
 def rank_threshold(x: Tensor) -> float:
-    """The share of the largest singular value under which another one is rounding noise."""
+    """A singular value below this share of the largest one is rounding noise."""
     return torch.finfo(working_dtype(x.dtype)).eps * max(4.0, math.sqrt(x.shape[-1]))
 
 
 def rounding_allowance(x: Tensor) -> float:
-    """What storing a point in its dtype costs a check, so that 16-bit points can pass at all."""
+    """The extra tolerance that a check gives for rounding to x's dtype. 16-bit points need it to pass."""
     return 2 * torch.finfo(x.dtype).eps

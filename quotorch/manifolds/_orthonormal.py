@@ -14,7 +14,7 @@ from quotorch.manifolds._qr import q_factor, write_q_factor_
 
 
 class Orthonormal(TallMatrices):
-    """The geometry of the Stiefel manifold under the QR retraction, which the subclasses vary."""
+    """The Stiefel manifold with the QR retraction. Subclasses override what differs for them."""
 
     _takes_complex = True
 
@@ -34,7 +34,7 @@ class Orthonormal(TallMatrices):
 
     @in_working_precision
     def projx(self, x: Tensor) -> Tensor:
-        """The nearest point. A rank-deficient matrix has no single one, and is refused."""
+        """The nearest point. A rank-deficient matrix is refused, as it has no single nearest point."""
         self._require_full_rank(x)
         return self._nearest(widest(x))
 
@@ -58,18 +58,34 @@ class Orthonormal(TallMatrices):
 
     @in_working_precision
     def blend(self, x: Tensor, y: Tensor, weight: float) -> Tensor:
-        """The point nearest to (1 − weight)·x + weight·y."""
+        """Average two points.
+
+        Args:
+            x: A point.
+            y: Another point.
+            weight: The share of `y`, from 0 to 1.
+
+        Returns:
+            The point nearest to (1 − weight)·x + weight·y.
+        """
         return q_factor(self._nearest(x.lerp(y, weight)))
 
     def stepper(self, x: Tensor) -> Stepper:
-        """The in-place geometry of one optimizer step from ``x``."""
+        """Give the optimizers their fast path.
+
+        Args:
+            x: The point to step from, which the stepper moves in place.
+
+        Returns:
+            The operations of one optimizer step.
+        """
         return OrthonormalStepper(x)
 
     def _chart(self, x: Tensor, euclidean: Tensor, previous: object) -> Chart:
         return _OrthonormalChart(self, x, euclidean)
 
     def _not_tangent(self, overlap: Tensor) -> Tensor:
-        """The part of Uᴴξ that a tangent ξ lacks."""
+        """The part of the overlap Uᴴξ that is zero when ξ is tangent."""
         return sym(overlap)
 
     def _nearest(self, y: Tensor) -> Tensor:
@@ -96,7 +112,7 @@ class Orthonormal(TallMatrices):
 
 
 class OrthonormalStepper:
-    """Four n×p×p products a step: two project the momentum, and two orthonormalize."""
+    """A `Stepper` that takes four n×p×p products a step: two to project, and two to orthonormalize."""
 
     def __init__(self, x: Tensor) -> None:
         self.x, self.adjoint = x, x.mH
@@ -123,7 +139,7 @@ class OrthonormalStepper:
 
 
 class _OrthonormalChart:
-    """`minimize`'s view of a point, by the stepper's in-place operations."""
+    """The `Chart` for `minimize`, built on the stepper's in-place operations."""
 
     preconditions = False
 

@@ -1,4 +1,7 @@
-"""The Q of y = QR, with R's diagonal positive, as R = chol(yᴴy) and Q = yR⁻¹."""
+"""The factor Q of y = QR, where R's diagonal is positive.
+
+Cholesky QR gives it as yR⁻¹, with R = chol(yᴴy).
+"""
 
 import numpy as np
 import torch
@@ -11,23 +14,26 @@ from quotorch.manifolds._linalg import gram_of, identity_like, inverse_cholesky_
 
 # Cholesky QR is kept while it amplifies rounding errors by no more than this.
 _MOST_AMPLIFICATION = 8.0
-_BLOCK = 128  # narrower products run below BLAS's full speed
+_BLOCK = 128  # columns in a block. Narrower products run below BLAS's full speed.
 
 
 def householder_q(y: Tensor) -> Tensor:
-    """Slow, and accurate for any y."""
+    """Q by Householder QR, which is slow, but accurate for any y."""
     q, r = torch.linalg.qr(y)
-    return torch.where(r.diagonal(dim1=-2, dim2=-1).real.unsqueeze(-2) < 0, -q, q)  # LAPACK's is real
+    return torch.where(r.diagonal(dim1=-2, dim2=-1).real.unsqueeze(-2) < 0, -q, q)  # R's diagonal is real
 
 
 def q_factor(y: Tensor) -> Tensor:
-    """Differentiable, and from matrix products where that is accurate."""
+    """Q by Cholesky QR where that is accurate, or else by Householder QR. It is differentiable."""
     inverse = _inverse_r_factor(gram_of(y))
     return householder_q(y) if inverse is None else y @ inverse
 
 
 def write_q_factor_(target: Tensor, y: Tensor) -> None:
-    """The same for an optimizer's step: in place, and with no read of a value where that would stall."""
+    """Write Q into `target`, for an optimizer's step.
+
+    It reads no value on a device where that would stall.
+    """
     if not reads_are_free(y):
         target.copy_(_q_without_branches(y))
         return
@@ -49,7 +55,7 @@ def write_q_factor_(target: Tensor, y: Tensor) -> None:
 
 
 def _gram_by_blocks(y: Tensor) -> Tensor:
-    """yᴴy is Hermitian: multiply the blocks from the diagonal on, and mirror them."""
+    """yᴴy with about half the work: it is Hermitian, so only the upper blocks are computed."""
     gram = y.new_empty(y.shape[1], y.shape[1])
     for start in range(0, y.shape[1], _BLOCK):
         stop = start + _BLOCK
@@ -59,10 +65,11 @@ def _gram_by_blocks(y: Tensor) -> Tensor:
 
 
 def _q_without_branches(y: Tensor) -> Tensor:
-    """In float64, which TF32 doesn't touch, and whose spare digits stand in for the check of accuracy.
+    """Cholesky QR that never reads a value, and so cannot check its own accuracy.
 
-    The shift keeps the factorization from failing. A float64 y has no spare digits, so it gets a
-    second pass, from which on it is well-conditioned.
+    It runs in float64, which TF32 doesn't affect, and whose spare digits make the check needless. A small
+    shift of the diagonal keeps the factorization from failing. A y that is float64 already has no spare
+    digits, so it gets a second pass, on the well-conditioned result of the first.
     """
     q = widest(y)
     for shifted in (True, False) if y.dtype == q.dtype else (True,):
@@ -93,5 +100,5 @@ def _small_inverse_factor(gram: np.ndarray) -> Tensor | None:
     if inverse is None:
         return None
     column = _small.norm("1", inverse)
-    safe = _small.norm("M", gram.T) * column * column <= _MOST_AMPLIFICATION  # an upper bound on it
+    safe = _small.norm("M", gram.T) * column * column <= _MOST_AMPLIFICATION  # a bound on the amplification
     return torch.from_numpy(inverse) if safe else None

@@ -1,10 +1,11 @@
-"""The quotient R*^{n×p}/O(p): full-rank L, with L and LR the same point for every orthogonal R.
+"""The quotient R*^{n×p}/O(p): full-rank L, where L and LR are the same point for every orthogonal R.
 
-With G = LᵀL the metrics are g(ξ, ζ) = tr(Gᵃ ξᵀζ). Vertical vectors LΛ (Λ skew) only rotate L;
-ζ is horizontal when Gᵃ ζᵀL is symmetric, and horizontal vectors stand for the tangent space.
+With G = LᵀL, the metrics are g(ξ, ζ) = tr(Gᵃ ξᵀζ). A vertical vector LΛ, with Λ skew, only rotates L. A
+vector ζ is horizontal when Gᵃ ζᵀL is symmetric, and the horizontal vectors stand for the tangent space.
 Sources: Roy et al. (2019) for a = −1; Massart and Absil (2020) for a = 0.
-The manifold is open: the geometry ends where L loses rank, and `Gram` damps it near there.
-The optimizers step by a rule that needs no rank at all: see `_damping`.
+
+The geometry breaks down where L loses rank, so `Gram` damps it near there. The optimizers step by a rule that
+works at any rank: see `_damping`.
 """
 
 import torch
@@ -24,12 +25,15 @@ _EXPONENTS = {"preconditioned": 1, "scale-invariant": -1, "euclidean": 0}
 
 
 class Quotient(TallMatrices):
-    """Full-rank matrices L of shape (..., n, p) that matter only through LLᵀ.
+    """Full-rank matrices L of shape (..., n, p), for a cost that depends only on LLᵀ.
+
+    L and LR are the same point for every orthogonal R. Below, G = LᵀL and ∇ is the Euclidean gradient.
 
     Args:
-        metric: ``"preconditioned"`` (gradient ∇G⁻¹), ``"scale-invariant"`` (∇G) or
-            ``"euclidean"`` (∇). Only the last has an exact `dist`, `logmap` and `expmap`. The optimizers
-            damp the first, so that training is stable where the best L has a rank below p.
+        metric: The Riemannian metric. `"preconditioned"` has the gradient ∇G⁻¹, which the optimizers damp, so
+            that training is stable where the best L has a rank below p. `"scale-invariant"` has the gradient
+            ∇G. `"euclidean"` has the gradient ∇, and is the only one with an exact `dist`, `logmap` and
+            `expmap`.
     """
 
     name = "Quotient"
@@ -50,12 +54,20 @@ class Quotient(TallMatrices):
 
     @in_working_precision
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        """The horizontal part of ``u``: the part that changes LLᵀ."""
+        """The horizontal part of `u`: the part that changes LLᵀ."""
         return u - self.proj_vertical(x, u)
 
     @in_working_precision
     def proj_vertical(self, x: Tensor, u: Tensor) -> Tensor:
-        """The vertical part of ``u``: the part that only rotates L."""
+        """Take the part of a vector that only rotates L, and so leaves LLᵀ as it is.
+
+        Args:
+            x: A point L.
+            u: Any tensor of the point's shape.
+
+        Returns:
+            The vertical part of `u`.
+        """
         self._assert_check_shape(x.shape, "x")
         return -x @ Gram(x, differentiable=True).rotation(x.mT @ u, self._exponent)
 
@@ -64,7 +76,7 @@ class Quotient(TallMatrices):
         return self.proju(x, self._times_gram_power(x, u, -self._exponent))
 
     def projx(self, x: Tensor) -> Tensor:
-        """``x`` itself. A rank-deficient matrix has no nearest point, and is refused."""
+        """`x` itself. A rank-deficient matrix has no nearest point, and is refused."""
         self._require_full_rank(x)
         return x
 
@@ -74,12 +86,15 @@ class Quotient(TallMatrices):
 
     @in_working_precision
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        """Turn ``v`` into y's frame and project it there, so that any representatives may be given."""
+        """Rotate `v` as `x` must be rotated to match `y`, then project it at `y`.
+
+        So the result is right whichever matrices stand for the two points.
+        """
         return self.proju(y, v @ self._alignment(x, y).mT)
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         y = self.retr(x, u)
-        return y, self.proju(y, v)  # a horizontal step leaves the two frames aligned
+        return y, self.proju(y, v)  # after a horizontal step, y is aligned with x already
 
     def transp_follow_retr(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         return self.retr_transp(x, u, v)[1]
@@ -101,11 +116,27 @@ class Quotient(TallMatrices):
 
     @in_working_precision
     def blend(self, x: Tensor, y: Tensor, weight: float) -> Tensor:
-        """(1 − weight)·x + weight·y, with y turned into x's frame first: x and −x must not cancel."""
+        """Average two points, whichever matrices stand for them.
+
+        Args:
+            x: A point.
+            y: Another point. It is rotated to match `x` first, so that x and −x do not cancel.
+            weight: The share of `y`, from 0 to 1.
+
+        Returns:
+            The point (1 − weight)·x + weight·y.
+        """
         return x.lerp(y @ polar_factor(y.mT @ x), weight)
 
     def stepper(self, x: Tensor) -> FreeStepper:
-        """The in-place geometry of one optimizer step from ``x``."""
+        """Give the optimizers their fast path.
+
+        Args:
+            x: The point to step from, which the stepper moves in place.
+
+        Returns:
+            The operations of one optimizer step.
+        """
         return _QuotientStepper(x, self._exponent)
 
     def _chart(self, x: Tensor, euclidean: Tensor, previous: PreconditionedChart | None) -> Chart:
@@ -147,7 +178,10 @@ class Quotient(TallMatrices):
 
 
 class _QuotientStepper:
-    """The optimizers follow `free_gradient`. Only the paper's printed update projects."""
+    """A `FreeStepper`.
+
+    The optimizers follow `free_gradient`, and project only with `gradient="projected"`.
+    """
 
     def __init__(self, x: Tensor, exponent: int) -> None:
         self.x = x
@@ -155,7 +189,10 @@ class _QuotientStepper:
         self._solver: Solver | None = None
 
     def free_gradient(self, euclidean: Tensor, *, decay: float = 0.0) -> Tensor:
-        """Near rank loss a projection explodes, and the vertical part that it removes only rotates L."""
+        """The gradient, not projected.
+
+        Near rank loss the projection explodes, and the vertical part that it would remove only rotates L.
+        """
         gradient = euclidean
         if self.exponent == 1:
             gradient = damped_gradient(self.x, euclidean)
@@ -180,7 +217,8 @@ class _QuotientStepper:
         self.x.add_(direction, alpha=length)
 
     def _decayed(self, gradient: Tensor, decay: float) -> Tensor:
-        # Decay skips the metric: x is horizontal already, and xG⁻¹ would explode as x shrinks.
+        # Weight decay does not go through the metric: x is horizontal already, and xG⁻¹ would explode as x
+        # shrinks.
         return gradient.add(self.x, alpha=decay) if decay else gradient
 
     def _gram(self) -> Solver:

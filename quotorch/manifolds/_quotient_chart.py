@@ -1,9 +1,9 @@
-"""`minimize`'s view of a quotient point. As in the optimizers' steps, nothing is projected.
+"""The quotient's `Chart`s for `minimize`. As in the optimizers' steps, nothing is projected.
 
-For a cost of LLᵀ the gradient is SL, and the Hessian acts on u about as κ·uG + Su, where κ is the cost's
-curvature. So the preconditioner is (G + I·η/κ)⁻¹, with η = ‖∇G^(−1/2)‖ ≈ ‖S‖. That suits exact fits, where
-S vanishes, and best points of lower rank, where it does not. κ is measured along the steps taken, so
-scaling the cost changes no step.
+For a cost of LLᵀ, the gradient is SL for a symmetric S, and the Hessian maps u to about κ·uG + Su, where κ is
+the cost's curvature. So the default metric's preconditioner is (G + I·η/κ)⁻¹, with η = ‖∇G^(−1/2)‖ ≈ ‖S‖.
+That suits both exact fits, where S vanishes, and best points of lower rank, where it does not. κ is measured
+along the steps taken, so scaling the cost changes no step.
 """
 
 import math
@@ -42,14 +42,15 @@ class PreconditionedChart(QuotientChart):
         super().__init__(x, euclidean)
         wide, limits = widest(x), torch.finfo(x.dtype)
         self._basis = eigh_of_gram(wide)[1]
-        # From L itself: G has lost the small eigenvalues to rounding, and η divides by their roots.
+        # The roots of G's eigenvalues, computed from L. G has lost its small eigenvalues to rounding, and η
+        # divides by their roots.
         lengths = torch.linalg.vector_norm(wide @ self._basis, dim=-2, keepdim=True)
         longest = lengths.amax(-1, keepdim=True).clamp_min(limits.tiny**0.25)
         lengths = torch.maximum(lengths, rank_threshold(x) * longest)
         self._values, self._least = lengths.square(), limits.eps * longest.square()
         self._turned = widest(euclidean) @ self._basis
         self._damping = torch.linalg.vector_norm(self._turned / lengths, dim=(-2, -1), keepdim=True)
-        if previous is None:  # as if the step had come from zero
+        if previous is None:  # measure κ as if a step had led here from zero
             self.curvature = self._measured_curvature(x, euclidean) or 1.0
         else:
             latest = self._measured_curvature(x - previous.x, euclidean - previous.differential)
@@ -60,7 +61,10 @@ class PreconditionedChart(QuotientChart):
         return times(widest(covector), self._inverse).to(covector.dtype)
 
     def gradient(self) -> Tensor:
-        """Damped by η as in the optimizers. Undamped, it would not vanish at a best point of lower rank."""
+        """The gradient, damped by η as in the optimizers.
+
+        Undamped, it would not vanish at a best point of lower rank.
+        """
         return (self._turned / self._shifted(self._damping) @ self._basis.mT).to(self.x.dtype)
 
     def _shifted(self, damping: Tensor) -> Tensor:

@@ -17,7 +17,8 @@ from quotorch.manifolds._linalg import angles, determinant_sign, identity_like, 
 from quotorch.manifolds._matrix import Verdict
 from quotorch.manifolds._orthonormal import Orthonormal, OrthonormalStepper
 
-_HALVINGS = 5  # they leave angles under π/32, where these terms of arcsine's series are exact in float64
+# Square roots to take. They leave angles under π/32, where 8 terms of arcsine's series are exact in float64.
+_HALVINGS = 5
 _ARCSINE = [math.comb(2 * k, k) / (4**k * (2 * k + 1)) for k in range(8)]
 
 
@@ -63,7 +64,14 @@ class SpecialOrthogonal(Orthonormal):
         return 2 * torch.linalg.vector_norm(halves.unsqueeze(-1), dim=(-2, -1), keepdim=keepdim)
 
     def stepper(self, x: Tensor) -> Stepper:
-        """The in-place geometry of one optimizer step from ``x``."""
+        """Give the optimizers their fast path.
+
+        Args:
+            x: The point to step from, which the stepper moves in place.
+
+        Returns:
+            The operations of one optimizer step.
+        """
         return _RotationStepper(x)
 
     def _from_noise(self, noise: Tensor) -> Tensor:
@@ -95,5 +103,6 @@ def _oriented(q: Tensor) -> Tensor:
 class _RotationStepper(OrthonormalStepper):
     def move_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
         super().move_(direction, length)
-        # An exact step keeps the sign. A spoiled weight, or a step so long that it rounds x away, may not.
+        # An exact step keeps the determinant's sign. The sign can still be wrong if the weight was
+        # overwritten, or if the step was so long that x was lost to rounding.
         self.x[..., -1:].mul_(_orientation(self.x))

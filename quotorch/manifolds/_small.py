@@ -1,4 +1,4 @@
-"""Small matrices on the host, by LAPACK directly: there torch's calls cost more than their arithmetic."""
+"""Direct LAPACK calls for small matrices on the CPU, where torch's overhead exceeds the arithmetic."""
 
 import functools
 
@@ -29,7 +29,7 @@ def inverse_cholesky_factor(gram: np.ndarray) -> np.ndarray | None:
 
 
 def norm(kind: str, a: np.ndarray) -> float:
-    """``"1"``: the largest column sum; ``"M"``: the largest entry; ``"F"``: Frobenius's."""
+    """A matrix norm: `"1"` is the largest column sum, `"M"` the largest entry and `"F"` Frobenius's."""
     return _LAPACK[a.itemsize][2](kind, a)
 
 

@@ -1,4 +1,7 @@
-"""The quotient's p×p algebra for a projected step, without eigenvalues where they are slow or stall."""
+"""The p×p algebra of a projected step on the quotient.
+
+An eigendecomposition is slow, and makes a GPU wait, so these solvers avoid it where they can.
+"""
 
 from typing import Protocol
 
@@ -9,11 +12,11 @@ from quotorch._device import products_are_exact, reads_are_free
 from quotorch.manifolds._gram import FLOAT32_CONDITION, Gram
 from quotorch.manifolds._linalg import gram_of, identity_like, inverse_cholesky_factor
 
-_DOUBLINGS = 20  # enough for a condition number of A of 10¹⁰. Weaker directions are damped.
+_DOUBLINGS = 20  # enough for A's condition number to reach 10¹⁰. Weaker directions are damped.
 
 
 class Solver(Protocol):
-    """`Gram`'s two methods."""
+    """The two operations that a step needs. `Gram` documents them."""
 
     def power(self, exponent: int) -> Tensor: ...
 
@@ -21,7 +24,7 @@ class Solver(Protocol):
 
 
 def may_try_in_own_dtype(x: Tensor) -> bool:
-    """Whether a step may compute in x's dtype first, and read whether that was accurate enough."""
+    """Whether a step may compute in x's own dtype first, and then check that this was accurate enough."""
     return reads_are_free(x) and products_are_exact(x)
 
 
@@ -38,13 +41,13 @@ def solver_at(x: Tensor, exponent: int) -> Solver:
 
 
 def _inverse(gram: Tensor) -> tuple[Tensor, Tensor]:
-    """Of a positive definite matrix, and whether that failed."""
+    """The inverse of a positive definite matrix, and a code that is zero where that succeeded."""
     half, failed = inverse_cholesky_factor(gram, identity_like(gram))
     return half @ half.mT, failed
 
 
 class _Inverse:
-    """Under the preconditioned metric, the equation 2GΛG = GBᵀ − BG gives Λ = (BᵀG⁻¹ − G⁻¹B)/2."""
+    """The solver for the preconditioned metric, where 2GΛG = GBᵀ − BG gives Λ = (BᵀG⁻¹ − G⁻¹B)/2."""
 
     def __init__(self, inverse: Tensor) -> None:
         self.inverse = inverse
@@ -58,9 +61,10 @@ class _Inverse:
 
 
 class _Doubling:
-    """A fixed sequence of float64 products, which never branches on a value.
+    """The solver that never branches on a value. It is a fixed sequence of float64 products.
 
-    G is damped by ε^1.5·‖G‖. That is less than `Gram`'s floor of ε, as a shift moves every eigenvalue.
+    G is damped by adding ε^1.5·‖G‖ to its diagonal. That is less than `Gram`'s floor of ε, because a shift
+    changes every eigenvalue, and a floor only the smallest.
     """
 
     def __init__(self, x: Tensor) -> None:
@@ -85,9 +89,10 @@ class _Doubling:
         return self._lyapunov(a, c.mT - c, shift).to(self.dtype)
 
     def _lyapunov(self, a: Tensor, right: Tensor, shift: Tensor) -> Tensor:
-        """Smith's sum Λ = 2μ Σₖ Tᵏ K·right·K Tᵏ, with K = (A + μ)⁻¹ and T = I − 2μK.
+        """Solve AΛ + ΛA = right by Smith's sum Λ = 2μ Σₖ Tᵏ K·right·K Tᵏ.
 
-        A pass doubles its terms. It converges fastest with μ amid A's spectrum, on a log scale.
+        Here μ is the shift, K = (A + μ)⁻¹ and T = I − 2μK. Each pass doubles the number of terms. The sum
+        converges fastest when μ is in the middle of A's eigenvalues, on a log scale.
         """
         k = _inverse(a + shift * self.identity)[0]
         turn, total = self.identity - 2 * shift * k, 2 * shift * k @ right @ k

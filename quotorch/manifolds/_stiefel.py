@@ -19,11 +19,12 @@ from quotorch.manifolds._qr import q_factor
 class Stiefel(Orthonormal):
     """Real or complex matrices of shape (..., n, p) with orthonormal columns.
 
-    A real square matrix keeps the sign of its determinant through every step. For rotations alone,
-    use `SpecialOrthogonal`.
+    A real square matrix keeps the sign of its determinant through every step. For rotations alone, use
+    `SpecialOrthogonal`.
 
     Args:
-        retraction: ``"qr"`` (the fastest), ``"polar"`` or ``"cayley"``.
+        retraction: How a step is brought back onto the manifold: `"qr"`, which is the fastest, `"polar"`,
+            which is of second order, or `"cayley"`.
     """
 
     name = "Stiefel"
@@ -42,13 +43,22 @@ class Stiefel(Orthonormal):
         return q_factor(_CURVES[self.retraction](x, u))
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        """Raises `NotImplementedError`, as the distance has no closed form."""
         raise NotImplementedError("Stiefel has no exact distance: ‖x − y‖ is a lower bound on it")
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        """Raises `NotImplementedError`, as the logarithm has no closed form."""
         raise NotImplementedError("Stiefel has no exact logarithm: proju(x, y − x) is one to first order")
 
     def stepper(self, x: Tensor) -> Stepper:
-        """The in-place geometry of one optimizer step from ``x``."""
+        """Give the optimizers their fast path.
+
+        Args:
+            x: The point to step from, which the stepper moves in place.
+
+        Returns:
+            The operations of one optimizer step.
+        """
         return OrthonormalStepper(x) if self.retraction == "qr" else _CurveStepper(x, self.retraction)
 
     def extra_repr(self) -> str:

@@ -1,4 +1,4 @@
-"""A manifold of matrices, seen through the shape in which torch stores a layer's weight."""
+"""Adapts a manifold of matrices to the shape in which torch stores a layer's weight."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -13,11 +13,16 @@ from quotorch.manifolds._matrix import Verdict
 
 
 class WeightManifold(geoopt.Manifold):
-    """The weights of one shape whose matrix lies on ``base``.
+    """The layer weights of one shape whose matrices lie on the manifold `base`.
 
-    A weight (rows, ...) is the matrix rows × rest, cut into ``groups`` blocks of rows, and
-    transposed if ``transposed``; by default, if that makes a matrix tall. Every method takes and
-    returns tensors shaped like the weight. ``label`` names the weight in messages.
+    Every method takes and returns tensors shaped like the weight.
+
+    Args:
+        base: The manifold of the matrices.
+        shape: The weight's shape. Its matrix is the first dimension by all the others.
+        transposed: Whether to transpose the matrix. By default it is transposed if that makes it tall.
+        groups: Into how many blocks of rows to cut the matrix. Each block is a point of `base`.
+        label: What messages call the weight.
     """
 
     def __init__(
@@ -55,7 +60,7 @@ class WeightManifold(geoopt.Manifold):
         return other
 
     def to_matrix(self, weight: Tensor) -> Tensor:
-        """The weight as ``base`` sees it: a view wherever its memory layout allows one."""
+        """The weight as `base` sees it: a view wherever its memory layout allows one."""
         if self.shape != self._blocks:
             weight = weight.reshape(*weight.shape[: -self.ndim], *self._blocks)
         return weight.mT if self.transposed else weight
@@ -73,7 +78,7 @@ class WeightManifold(geoopt.Manifold):
         return self.from_matrix(getattr(self.base, method)(*map(self.to_matrix, weights)))
 
     def _total(self, values: Tensor, keepdim: bool) -> Tensor:
-        """Sum over the factors of the product manifold: groups, or rows under a manifold of vectors."""
+        """Sum over the points of `base` in a weight: its groups, or its rows if points are vectors."""
         total = values.sum(tuple(range(-len(self._blocks), 0)))
         return total.reshape(total.shape + (1,) * self.ndim) if keepdim else total
 

@@ -1,4 +1,4 @@
-"""Layers whose weight is a `geoopt.ManifoldParameter`, in torch's own shape."""
+"""Layers whose weight lies on a manifold, a way to constrain any other weight, and few-shot networks."""
 
 from quotorch import _geoopt  # noqa: F401
 from quotorch.nn._constrain import constrain

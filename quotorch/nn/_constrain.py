@@ -1,4 +1,4 @@
-"""Put a weight of any module on a manifold, and take a model off its manifolds again."""
+"""Put a weight of any module on a manifold."""
 
 from typing import TypeVar
 
@@ -22,14 +22,20 @@ _OUTPUTS_FIRST = (nn.Linear, nn.Bilinear, *_CONVOLUTIONS, nn.MultiheadAttention,
 
 
 def constrain(module: AnyModule, manifold: geoopt.Manifold, *, name: str = "weight") -> AnyModule:
-    """Move a weight to its nearest point on ``manifold``, and make it a `geoopt.ManifoldParameter`.
+    """Move a weight to its nearest point on a manifold, and make it a `geoopt.ManifoldParameter`.
 
-    The weight keeps its shape, its ``state_dict`` key and its ties. Its matrix is its first
-    dimension by all the others, one for each group of a convolution, and one each for the query,
-    key and value in attention's ``in_proj_weight``. Stiefel and Grassmann make the shorter side orthonormal.
+    The weight keeps its shape, its `state_dict` key and its ties. It is treated as the matrix of its first
+    dimension by all the others. A grouped convolution has one such matrix for each group, and attention's
+    `in_proj_weight` has one each for the query, key and value. Stiefel and Grassmann make the shorter side of
+    a matrix orthonormal.
 
     Args:
-        name: the parameter, which may lie deeper, as in ``"encoder.fc.weight"``.
+        module: The layer or model that has the weight. It is changed in place.
+        manifold: An instance of any geoopt manifold.
+        name: The weight's name in the module. It may be dotted, as in `"encoder.fc.weight"`.
+
+    Returns:
+        The same module.
     """
     if not isinstance(manifold, geoopt.Manifold):
         raise TypeError(f"manifold is {manifold!r}: give an instance, such as quotorch.manifolds.Stiefel()")
@@ -53,6 +59,7 @@ def describe(module: nn.Module, name: str) -> str:
 
 
 def layout_of(module: nn.Module, name: str, manifold: geoopt.Manifold, label: str) -> WeightManifold:
+    """The manifold of a module's weight in its stored shape. It refuses a constraint that makes no sense."""
     shape = getattr(module, name).shape
     if len(shape) < 2 or 0 in shape:
         raise ValueError(f"{label} is no matrix: constrain a weight with two dimensions or more")
@@ -74,7 +81,10 @@ def layout_of(module: nn.Module, name: str, manifold: geoopt.Manifold, label: st
 
 
 def _quotient_side(module: nn.Module, rows: int, columns: int, label: str) -> bool | None:
-    """Whether the rotated side, which must be the shorter, is the rows. None if nothing says which it is."""
+    """Whether the quotient's rotations act on the weight's rows, or None for an unknown kind of layer.
+
+    They act on the layer's outputs, which must be no more than its inputs.
+    """
     if isinstance(module, _CONVOLUTIONS) and module.transposed:
         raise ValueError(f"{label} mixes outputs and kernel on one side, so it has no quotient: use Stiefel")
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):

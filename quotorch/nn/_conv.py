@@ -1,4 +1,4 @@
-"""Convolutions whose filters, as the rows of one matrix a group, lie on a manifold."""
+"""Convolutions whose filters lie on a manifold. The filters of each group are the rows of one matrix."""
 
 from typing import Any
 
@@ -15,9 +15,16 @@ class _ManifoldConv2d(ManifoldLayer, Conv2dWithGivenWeight):
 
 
 class QuotientConv2d(_ManifoldConv2d):
-    """A last convolution, with no bias, whose loss ignores rotations of the output channels.
+    """A last convolution on the quotient, for a loss that ignores rotations of the output channels.
 
-    Other keywords, such as ``stride``, ``padding`` and ``groups``, are `torch.nn.Conv2d`'s.
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels. A group may have no more filters than a filter has
+            entries.
+        kernel_size: The filters' side, or their height and width.
+        metric: The Riemannian metric, as in `quotorch.manifolds.Quotient`.
+        bias: Must be False. A bias would break the symmetry that the quotient removes.
+        **options: Other keywords of `torch.nn.Conv2d`, such as `stride`, `padding` and `groups`.
     """
 
     def __init__(
@@ -37,9 +44,18 @@ class QuotientConv2d(_ManifoldConv2d):
 
 
 class StiefelConv2d(_ManifoldConv2d):
-    """Orthonormal filters, each with a free ``scale``. With more filters than entries, orthonormal columns.
+    """A convolution with orthonormal filters, each multiplied by a free scale.
 
-    Other keywords, such as ``stride``, ``padding`` and ``groups``, are `torch.nn.Conv2d`'s.
+    If there are more filters than a filter has entries, the columns of their matrix are orthonormal instead.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: The filters' side, or their height and width.
+        scale: Give each filter a trainable factor, in the parameter `scale`.
+        bias: Add a trainable bias.
+        retraction: The retraction, as in `quotorch.manifolds.Stiefel`.
+        **options: Other keywords of `torch.nn.Conv2d`, such as `stride`, `padding` and `groups`.
     """
 
     def __init__(

@@ -13,14 +13,16 @@ from quotorch._checks import check_count, check_positive
 from quotorch._labels import Labels, encode_labels
 from quotorch._precision import no_autocast, working_dtype
 
-_CHUNK_ENTRIES = 2**22  # coordinates held at once outside training
+_CHUNK_ENTRIES = 2**22  # outside training, work in chunks of about this many numbers
 
 
 class ConvNet4(nn.Module):
-    """Four blocks of 3×3 convolution, batch norm, 2×2 max-pooling and ReLU.
+    """The usual few-shot encoder: four blocks of 3×3 convolution, batch norm, 2×2 max-pooling and ReLU.
 
-    An (n, channels, h, w) batch becomes (n, width·⌊h/16⌋·⌊w/16⌋). With ``feature_maps``, only the
-    first two blocks pool, as in the relation network, and it becomes (n, width, ⌊h/4⌋, ⌊w/4⌋).
+    Args:
+        channels: The number of channels of the images.
+        width: The number of channels of each block.
+        feature_maps: Pool in the first two blocks only, and return maps, as the relation network needs.
     """
 
     def __init__(self, *, channels: int = 1, width: int = 64, feature_maps: bool = False) -> None:
@@ -34,6 +36,15 @@ class ConvNet4(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
+        """Embed a batch of images.
+
+        Args:
+            images: A tensor of shape (n, channels, h, w).
+
+        Returns:
+            Vectors of shape (n, width·⌊h/16⌋·⌊w/16⌋) or, with `feature_maps`, maps of shape (n, width, ⌊h/4⌋,
+                ⌊w/4⌋).
+        """
         least = 4 if self.feature_maps else 16
         if images.dim() != 4 or images.shape[1] != self.channels or min(images.shape[2:]) < least:
             raise ValueError(
@@ -46,7 +57,7 @@ class ConvNet4(nn.Module):
 
 
 class _FewShotNetwork(nn.Module):
-    """A class is the mean of its support's embeddings. Columns follow the sorted support labels."""
+    """Represents each class by the mean embedding of its support samples, and compares queries with those."""
 
     def __init__(self, encoder: nn.Module) -> None:
         super().__init__()
@@ -56,7 +67,16 @@ class _FewShotNetwork(nn.Module):
         raise NotImplementedError
 
     def forward(self, support: Tensor, support_labels: Labels, queries: Tensor) -> Tensor:
-        """The (queries, classes) distances. Support and queries pass the encoder as one batch."""
+        """Compute the distance from each query to each class. Support and queries are encoded as one batch.
+
+        Args:
+            support: A batch of labelled samples.
+            support_labels: An integer or a string for each of them.
+            queries: A batch of samples to classify.
+
+        Returns:
+            The distances, of shape (queries, classes). The columns follow the sorted labels.
+        """
         if support.shape[1:] != queries.shape[1:]:
             raise ValueError(
                 f"the support has shape {tuple(support.shape)} and the queries {tuple(queries.shape)}: "
@@ -66,16 +86,42 @@ class _FewShotNetwork(nn.Module):
         return self.distances(embeddings[: len(support)], support_labels, embeddings[len(support) :])
 
     def distances(self, support: Tensor, support_labels: Labels, queries: Tensor) -> Tensor:
-        """The same distances, from embeddings."""
+        """Compute the same distances as `forward`, from samples that are encoded already.
+
+        Args:
+            support: The embeddings of labelled samples.
+            support_labels: An integer or a string for each of them.
+            queries: The embeddings to classify.
+
+        Returns:
+            The distances, of shape (queries, classes). The columns follow the sorted labels.
+        """
         return self._compare(queries, _class_means(support, support_labels)[1])
 
     def pairwise(self, queries: Tensor, centers: Tensor) -> Tensor:
-        """The distance of each embedding to each centre, in evaluation mode and without gradients."""
+        """Compare two sets of embeddings, in evaluation mode and without gradients.
+
+        Args:
+            queries: A batch of embeddings.
+            centers: Another batch, such as class means.
+
+        Returns:
+            The distances, of shape (queries, centers).
+        """
         with _evaluating(self):
             return torch.cat([self._compare(part, centers) for part in _chunks(queries, centers.numel())])
 
     def classify(self, support: Tensor, support_labels: Labels, queries: Tensor) -> list[Any]:
-        """The label of each query's nearest class. Labels may be strings, and classes of any size."""
+        """Label samples by a few examples of each class, in evaluation mode and without gradients.
+
+        Args:
+            support: A batch of labelled samples. A class may have any number of them.
+            support_labels: An integer or a string for each of them.
+            queries: A batch of samples to classify.
+
+        Returns:
+            The label of each query's nearest class.
+        """
         with _evaluating(self):
             support, queries = (
                 torch.cat([self.encoder(part) for part in _chunks(x, 64 * math.prod(x.shape[1:]))])
@@ -89,10 +135,13 @@ class _FewShotNetwork(nn.Module):
 
 
 class PrototypicalNetwork(_FewShotNetwork):
-    """d is the squared distance to a class's mean, divided by the embeddings' width.
+    """A few-shot classifier that gives each query to the nearest class mean (Snell et al., 2017).
+
+    Its distance d is the squared Euclidean distance, divided by the embeddings' width.
 
     Args:
-        temperature: the baseline loss's logits are −d / temperature. Snell et al. have 1 / width.
+        encoder: Any module that turns a batch of samples into embeddings.
+        temperature: The logits of `baseline_loss` are −d / temperature. Snell et al. use 1 / width.
     """
 
     def __init__(self, encoder: nn.Module, *, temperature: float = 1.0) -> None:
@@ -104,23 +153,35 @@ class PrototypicalNetwork(_FewShotNetwork):
         _check_shape(queries, tuple(centers.shape[1:]), "embed queries and support alike")
         dtype = working_dtype(torch.promote_types(queries.dtype, centers.dtype))
         with no_autocast(queries.device):
-            origin = centers.detach().to(dtype).mean(0)  # so that the expansion cancels fewer digits
+            origin = centers.detach().to(dtype).mean(0)  # centred, ‖q‖² + ‖c‖² − 2qᵀc cancels fewer digits
             q, c = ((x.to(dtype) - origin).flatten(1) for x in (queries, centers))
             squared = torch.addmm(q.square().sum(1, keepdim=True) + c.square().sum(1), q, c.T, alpha=-2)
             return squared.clamp_min(0) / q.shape[1]
 
     def baseline_loss(self, distances: Tensor, targets: Tensor) -> Tensor:
-        """Cross-entropy. ``targets`` holds each query's column."""
+        """Compute the paper's loss: the cross-entropy of the logits −d / temperature.
+
+        Args:
+            distances: The network's output, of shape (queries, classes).
+            targets: For each query, the column of its class.
+
+        Returns:
+            The mean over the queries.
+        """
         return functional.cross_entropy(distances / -self.temperature, targets)
 
 
 class RelationNetwork(_FewShotNetwork):
-    """d = 1 − r, where a learned module scores a query and a class's mean with r ∈ [0, 1].
+    """A few-shot classifier that learns how to compare a query with a class mean (Sung et al., 2018).
+
+    A learned module scores each pair with r from 0 to 1, and the distance is d = 1 − r.
 
     Args:
-        shape: of one embedding. (channels, height, width) gives the paper's module: two conv blocks
-            on the concatenated maps, then two linear layers. A single width gives a perceptron.
-        hidden: the width of the module's layers.
+        encoder: Any module that turns a batch of samples into embeddings.
+        shape: The shape of one embedding. (channels, height, width) gives the paper's module: two
+            convolutional blocks on the concatenated maps, then two linear layers. A single width gives a
+            perceptron.
+        hidden: The width of the module's layers.
     """
 
     def __init__(self, encoder: nn.Module, *, shape: int | tuple[int, ...] = 64, hidden: int = 64) -> None:
@@ -142,7 +203,15 @@ class RelationNetwork(_FewShotNetwork):
         return (-logits.to(working_dtype(logits.dtype))).sigmoid()
 
     def baseline_loss(self, distances: Tensor, targets: Tensor) -> Tensor:
-        """The mean squared error of r against 1 for a query's own class and 0 for the others."""
+        """Compute the paper's loss: the squared error of r against 1 for a query's class and 0 for others.
+
+        Args:
+            distances: The network's output, of shape (queries, classes).
+            targets: For each query, the column of its class.
+
+        Returns:
+            The mean over all pairs of a query and a class.
+        """
         return (1 - distances - functional.one_hot(targets, distances.shape[1])).square().mean()
 
 
@@ -163,7 +232,11 @@ class _MapRelation(nn.Module):
 
 
 class _VectorRelation(nn.Module):
-    """A perceptron on (c, q, c·q, (c − q)²), plus a multiple of the distance, so it starts as a metric."""
+    """A perceptron on (c, q, c·q, (c − q)²).
+
+    A multiple of the squared distance is subtracted from its score, so that it ranks as a metric does even
+    before training.
+    """
 
     def __init__(self, shape: tuple[int, ...], hidden: int) -> None:
         super().__init__()
@@ -171,7 +244,7 @@ class _VectorRelation(nn.Module):
         self.gain = nn.Parameter(torch.ones(1))
 
     def forward(self, q: Tensor, c: Tensor) -> Tensor:
-        # In units of the pair's own size, as heads differ in scale.
+        # Divide by the pair's own size, because encoders differ in the scale of their outputs.
         unit = ((q.square() + c.square()).mean(1, keepdim=True) / 2 + 1e-4).rsqrt()
         q, c = q * unit, c * unit
         gaps = (c - q).square()
@@ -207,7 +280,7 @@ def _chunks(rows: Tensor, entries_a_row: int) -> tuple[Tensor, ...]:
 
 @contextlib.contextmanager
 def _evaluating(network: nn.Module) -> Iterator[None]:
-    """Each module gets its own mode back, as some may be frozen."""
+    """Run in evaluation mode without gradients. Each module gets its own mode back, as some may be frozen."""
     training = [module for module in network.modules() if module.training]
     try:
         for module in training:

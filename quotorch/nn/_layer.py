@@ -15,9 +15,12 @@ from quotorch.nn._ownership import own
 
 
 class ManifoldLayer(nn.Module):
-    """Goes before a stock layer in the bases: a weight on a manifold, and an optional scale an output."""
+    """Gives a stock layer a weight on a manifold, and an optional scale for each output.
 
-    if TYPE_CHECKING:  # TorchScript would read these
+    List it before the stock layer among a class's bases.
+    """
+
+    if TYPE_CHECKING:  # hidden at run time, or TorchScript would try to compile these annotations
         weight: Tensor
         bias: Tensor | None
         scale: nn.Parameter | None
@@ -31,7 +34,7 @@ class ManifoldLayer(nn.Module):
         _watch_parents()
 
     def reset_parameters(self) -> None:
-        """Draw a random orthonormal weight."""
+        """Draw a random orthonormal weight, and set the scale to 1 and the bias to 0."""
         weight = self.weight
         manifold = manifold_of(weight)
         if manifold is not None:  # torch's constructor calls this before there is one
@@ -53,6 +56,7 @@ class ManifoldLayer(nn.Module):
 
     @torch.no_grad()
     def _become_stock(self: Any) -> None:
+        """Turn this layer into the stock torch layer in place, with its scale folded into its weight."""
         if "weight" not in parameter_dict(self):
             raise ValueError(
                 "a constrained layer is pruned or parametrized: remove that first, as torch's docs say"

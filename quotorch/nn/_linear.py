@@ -1,4 +1,4 @@
-"""Linear embedding layers on the two manifolds."""
+"""Linear layers on the quotient and on the Stiefel manifold."""
 
 from typing import TypeVar
 
@@ -29,7 +29,14 @@ class _ManifoldLinear(ManifoldLayer, torch.nn.Linear):  # type: ignore[misc]
         super().__init__(in_features, out_features, bias, device, dtype)
 
     def init_pca_(self: Layer, data: Tensor | np.ndarray) -> Layer:
-        """Start as the projection on the principal directions of (samples, in_features) data."""
+        """Set the layer, in place, to project on the principal directions of its inputs.
+
+        Args:
+            data: Typical inputs, of shape (samples, in_features).
+
+        Returns:
+            The layer itself.
+        """
         self._start_at(principal_directions(data, self.in_features, self.out_features))
         return self
 
@@ -38,10 +45,17 @@ class _ManifoldLinear(ManifoldLayer, torch.nn.Linear):  # type: ignore[misc]
 
 
 class QuotientLinear(_ManifoldLinear):
-    """x ↦ Lᵀx, for a last layer whose loss sees only distances or inner products.
+    """A last linear layer on the quotient, for a loss that sees only distances or inner products.
 
-    ``weight`` is Lᵀ, of shape (out_features, in_features) as in `torch.nn.Linear`. There is no
-    bias: distances ignore it, and it would break the symmetry that the quotient removes.
+    It maps x to Lᵀx. Its `weight` is Lᵀ, of shape (out_features, in_features) as in `torch.nn.Linear`. It has
+    no bias: distances ignore one, and it would break the symmetry that the quotient removes.
+
+    Args:
+        in_features: The width of the inputs.
+        out_features: The width of the outputs, at most `in_features`.
+        metric: The Riemannian metric, as in `quotorch.manifolds.Quotient`.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
     """
 
     def __init__(
@@ -58,10 +72,20 @@ class QuotientLinear(_ManifoldLinear):
 
 
 class StiefelLinear(_ManifoldLinear):
-    """x ↦ S Uᵀx, with orthonormal U and a free diagonal S.
+    """A linear layer with an orthonormal weight, and a free scale for each output.
 
-    ``weight`` has shape (out_features, in_features) as in `torch.nn.Linear`, and orthonormal rows;
-    in a layer that widens, orthonormal columns. ``scale`` is S, or None with ``scale=False``.
+    It maps x to S Uᵀx, where S is diagonal. Its `weight` is Uᵀ, of shape (out_features, in_features) as in
+    `torch.nn.Linear`. The weight's rows are orthonormal or, in a layer that widens, its columns.
+
+    Args:
+        in_features: The width of the inputs.
+        out_features: The width of the outputs.
+        scale: Train the diagonal of S, as the parameter `scale`. With False, S is the identity, and `scale`
+            is None.
+        bias: Add a trainable bias.
+        retraction: The retraction, as in `quotorch.manifolds.Stiefel`.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
     """
 
     def __init__(
@@ -81,9 +105,16 @@ class StiefelLinear(_ManifoldLinear):
     @classmethod
     @torch.no_grad()
     def from_linear(cls, linear: torch.nn.Linear, *, retraction: str = "qr") -> "StiefelLinear":
-        """A layer whose outputs are ``linear``'s, rotated: all distances and inner products are kept.
+        """Convert a trained linear layer, and keep all distances and inner products between its outputs.
 
-        With W = A S Vᵀ, the weight is Vᵀ, the scale S, and the bias Aᵀb.
+        With the SVD W = A S Vᵀ of the old weight, the new weight is Vᵀ, the scale is S, and the bias is Aᵀb.
+
+        Args:
+            linear: The layer to convert. It is left as it is.
+            retraction: The retraction, as in `quotorch.manifolds.Stiefel`.
+
+        Returns:
+            A new layer, whose outputs are those of `linear`, rotated.
         """
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"from_linear takes a torch.nn.Linear, not a {type(linear).__name__}")

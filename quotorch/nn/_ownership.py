@@ -1,8 +1,11 @@
-"""A module owns the manifolds of its weights, and tags whatever parameter takes their place.
+"""Keeps a module's weights on their manifolds when torch replaces them.
 
-torch replaces or swaps parameters in many places (`to_empty`, ``assign=True``, FSDP2, conversions),
-and each drops a parameter's class and attributes. All of them go through ``module._parameters``.
-Pickled modules name this file's `OwnedParameters` and its two load hooks: keep them here.
+torch replaces or swaps parameters in many places (`to_empty`, `assign=True`, FSDP2, conversions), and each
+drops a parameter's class and attributes. All of them go through the module's dict of parameters. So the
+module *owns* the manifolds: its dict remembers them, and *tags* whatever parameter takes a weight's place, by
+giving it the class `ManifoldParameter` and the attribute `manifold`.
+
+Pickled modules name this file's `OwnedParameters` and its two load hooks, so keep them here.
 """
 
 import functools
@@ -25,7 +28,10 @@ _LOAD_TOLERANCE = 1e-4
 
 
 class OwnedParameters(dict[str, Any]):
-    """A module's ``_parameters``. Tagging in place keeps ties and optimizers' references alive."""
+    """A module's dict of parameters, which tags the constrained ones.
+
+    It tags a parameter in place, so ties and optimizers' references to it stay valid.
+    """
 
     def __init__(self, parameters: dict[str, Any], manifolds: dict[str, WeightManifold]) -> None:
         super().__init__(parameters)
@@ -52,7 +58,7 @@ class OwnedParameters(dict[str, Any]):
         return super().items() if torch.compiler.is_compiling() else _RetaggingItems(self)
 
     def retag(self) -> None:
-        """`swap_tensors` strips a parameter without passing through `__setitem__`."""
+        """Tag the parameters again. `swap_tensors` removes a tag without going through `__setitem__`."""
         if torch.compiler.is_compiling():
             return
         for name, manifold in self.manifolds.items():
@@ -65,7 +71,7 @@ class OwnedParameters(dict[str, Any]):
 
 
 class _RetaggingItems(ItemsView[str, Any]):
-    """torch converts parameters as it loops over them, so tag them once more when the loop ends."""
+    """torch converts parameters as it loops over these items, so they are tagged again when a loop ends."""
 
     _mapping: OwnedParameters
 
@@ -82,7 +88,7 @@ def _tag(parameter: Any, manifold: WeightManifold) -> None:
 
 
 def own(module: Module, name: str, manifold: WeightManifold) -> None:
-    """From now on, the module's parameter ``name`` lies on ``manifold``."""
+    """From now on, the module's parameter `name` lies on `manifold`."""
     parameters = parameter_dict(module)
     if not isinstance(parameters, OwnedParameters):
         parameters = OwnedParameters(parameters, {})
@@ -109,7 +115,7 @@ def _follow_ties() -> None:
 
 
 def _adopt(module: Module, name: str, parameter: Parameter | None) -> None:
-    """A module that is given a constrained weight, or replaces one that it shared, becomes an owner too."""
+    """Make a module an owner too when it is given a constrained weight, or replaces one that it shared."""
     owned = _manifolds_of(module)
     for candidate in (parameter, None if name in owned else parameter_dict(module).get(name)):
         manifold = manifold_of(candidate)

@@ -1,4 +1,4 @@
-"""The principal directions of data, as a layer's start."""
+"""The principal directions of data, from which a layer can start."""
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from quotorch._precision import no_autocast, widest
 
 
 def principal_directions(data: Tensor | np.ndarray, width: int, count: int) -> Tensor:
-    """The ``count`` directions of largest variance of (samples, width) data, as orthonormal rows."""
+    """The `count` directions of largest variance of (samples, width) data, as orthonormal rows."""
     data = (
         data if isinstance(data, Tensor) else torch.from_numpy(np.require(data, requirements=["C", "W"]))
     ).detach()

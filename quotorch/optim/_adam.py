@@ -1,4 +1,4 @@
-"""Adam on a manifold: the first moment is a tangent vector, and the manifold shapes the second."""
+"""Adam on a manifold. The first moment is a tangent vector, and the manifold chooses the second's shape."""
 
 import torch
 from torch import Tensor
@@ -9,11 +9,25 @@ from quotorch.optim._point import Point
 
 
 class RiemannianAdam(Riemannian, torch.optim.Adam):
-    """Adam with the options of `torch.optim.Adam`; ``decoupled_weight_decay=True`` is AdamW.
+    """Adam for a whole model: constrained weights stay on their manifolds, and torch moves the rest.
 
-    On quotorch's manifolds each row of the n×p point has one second moment, the mean over its
-    entries. That commutes with O(p), and a step is about as long as torch's at the same ``lr``.
-    Other manifolds keep the moments that geoopt gives them.
+    On quotorch's manifolds, each row of an n×p point has one second moment: the mean over its entries. So
+    rotating the point rotates its step too, and a step is about as long as torch's at the same `lr`. Other
+    manifolds keep the moments that geoopt gives them.
+
+    Args:
+        params: The parameters or parameter groups, plain or on any geoopt manifold.
+        lr: The learning rate.
+        betas: The decay rates of the running first and second moments.
+        eps: A small number that is added to the root of the second moment.
+        weight_decay: The strength of the L2 penalty. It has no effect on an orthonormal weight.
+        amsgrad: Divide by the largest second moment so far, and not by the latest.
+        decoupled_weight_decay: Apply the weight decay outside the moments, as AdamW does.
+        maximize: Maximize the loss.
+        foreach: Use torch's multi-tensor code for the plain parameters.
+        fused: Use torch's fused kernel for the plain parameters.
+        capturable: Keep the step count on the device, so that a CUDA graph can capture a step.
+        differentiable: Must be False, as points move in place.
     """
 
     def __init__(
@@ -53,7 +67,8 @@ class RiemannianAdam(Riemannian, torch.optim.Adam):
         count = point.count_step()
         gradient = tangent_gradient(point, group, decay=0 if decoupled else decay)
 
-        # Where transport is projection, the closing one carries all past gradients here at once.
+        # If transport is a projection, the mean may stay unprojected: the `project_` in the last line carries
+        # all past gradients to this point at once.
         mean = point.vector("exp_avg").lerp_(gradient, 1 - beta1)
         square = stepper.mean_square(gradient)
         second = point.moment("exp_avg_sq", square).lerp_(square, 1 - beta2)

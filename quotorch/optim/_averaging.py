@@ -15,11 +15,16 @@ from quotorch._sharding import is_sharded, whole, write_
 def averaging_fn(
     model: torch.nn.Module, *, decay: float | None = None
 ) -> Callable[[Tensor, Tensor, Tensor | int], Tensor]:
-    """An ``avg_fn`` for `torch.optim.swa_utils.AveragedModel`.
+    """Make an `avg_fn` for `torch.optim.swa_utils.AveragedModel` that keeps weights on their manifolds.
 
     Args:
-        model: the one in training. torch hands an ``avg_fn`` bare tensors, so their manifolds are found here.
-        decay: the weight of the past in an exponential average. None weighs all updates equally.
+        model: The model that is being trained. torch gives an `avg_fn` only bare tensors, so their manifolds
+            are looked up in this model.
+        decay: The weight of the past in an exponential moving average (EMA). With None, all updates weigh the
+            same (SWA).
+
+    Returns:
+        The function to pass as `avg_fn`.
     """
     if decay is not None and not 0 <= decay <= 1:
         raise ValueError(f"decay is {decay!r}: give a number from 0 to 1, such as 0.999")
@@ -37,7 +42,8 @@ class _Average:
     def __call__(self, average: Tensor, current: Tensor, count: Tensor | int) -> Tensor:
         if not (average.is_floating_point() or average.is_complex()):
             return current
-        if int(count) != self.count:  # once an update: the model's parameters may have been replaced
+        # Look again at each update, as the model's parameters may have been replaced.
+        if int(count) != self.count:
             self.count = int(count)
             self.constrained = list(filter(has_manifold, self.model.parameters()))
         weight = 1 / (self.count + 1) if self.decay is None else 1 - self.decay
@@ -54,7 +60,7 @@ def _is_same(parameter: Tensor, tensor: Tensor) -> bool:
     if parameter.shape != tensor.shape:
         return False
     if parameter.device == tensor.device:
-        # Not by address: a shard may be empty on one rank, and all ranks must decide alike.
+        # Compare storages, not addresses: a shard may be empty on one rank, and all ranks must decide alike.
         one, other = (x.to_local() if is_sharded(x) else x for x in (parameter, tensor))
         same_storage = one.untyped_storage() is other.untyped_storage()
         return same_storage and bool(one.storage_offset() == other.storage_offset())

@@ -1,4 +1,4 @@
-"""The split of a model's parameters between a torch optimizer and its Riemannian counterpart."""
+"""The base of the optimizers. It moves the parameters on manifolds, and leaves the others to torch."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -20,7 +20,7 @@ Group = dict[str, Any]
 
 
 class Riemannian(ManifoldAware, PartialOptimizer):
-    """Goes before a torch optimizer in the bases. That one's own code then moves the plain parameters."""
+    """List this before a torch optimizer among a class's bases, and define `_update` for one point."""
 
     def _update(self, point: Point, group: Group) -> None:
         raise NotImplementedError
@@ -48,8 +48,16 @@ class Riemannian(ManifoldAware, PartialOptimizer):
             )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Move every parameter that has a gradient, and return the closure's loss."""
-        # torch's wrapper for hooks and the profiler takes a fifth of a small step: skip it if idle.
+        """Move every parameter that has a gradient.
+
+        Args:
+            closure: An optional function that computes the loss and its gradients, and returns the loss.
+
+        Returns:
+            The closure's loss, or None without a closure.
+        """
+        # torch's wrapper for hooks and the profiler takes a fifth of a small step's time, so skip it when
+        # neither is in use.
         if step_is_watched(self, ignored_pre_hooks=1):  # that one is `warn_of_ignored_manifolds`
             return _watched_step(self) if closure is None else _watched_step(self, closure)
         return self._step(closure)
@@ -74,8 +82,8 @@ class Riemannian(ManifoldAware, PartialOptimizer):
         return loss
 
     def _part_for_torch(self, group: Group) -> Group:
-        # torch.compile runs this method outside its graph, and loses the state that it creates if the
-        # graph adds an entry too. So the manifolds' entries are made here, before their step.
+        # torch.compile runs this method outside its graph. It loses the state that torch creates here if the
+        # graph adds a state entry too. So the entries of the points on manifolds are made here as well.
         if group is self.param_groups[0]:
             for parameter in chain.from_iterable(one["params"] for one in self.param_groups):
                 if has_manifold(parameter) and parameter.grad is not None:
@@ -88,12 +96,13 @@ class Riemannian(ManifoldAware, PartialOptimizer):
         if len(parameters) < 2 or torch.compiler.is_compiling():
             self._move_all(parameters, group)
             return
-        # A copied optimizer has only torch's attributes.
+        # Not set in __init__, because a copied or unpickled optimizer keeps only torch's attributes.
         plan = self.__dict__.setdefault("_plans", defaultdict(Plan))[index]
         plan.update(parameters, self.state)
         self._move_all(plan.members, group)
         if not plan.settled:
-            # Stack now: a CUDA graph of the next step would stack the same state at each replay.
+            # Stack the new state now. If the next step did it, and a CUDA graph captured that step, every
+            # replay would start from the same old state.
             plan.update(parameters, self.state)
 
     def _move_all(self, members: list[Any], group: Group) -> None:
@@ -128,12 +137,12 @@ _watched_step = with_step_hooks(Riemannian._step)
 
 
 def tangent_gradient(point: Point, group: Group, *, decay: float) -> Tensor:
-    """`descent_gradient`, projected, in memory of its own."""
+    """The result of `descent_gradient`, projected, as a tensor that the caller may overwrite."""
     gradient = descent_gradient(point, group, decay=decay)
     return point.stepper.project_(gradient.clone() if gradient is point.grad else gradient)
 
 
 def descent_gradient(point: Point, group: Group, *, decay: float, projected: bool = False) -> Tensor:
-    """The gradient of ±loss, with weight decay, not yet projected. It may be ``.grad`` itself."""
+    """The gradient to descend along, with weight decay, and not yet projected. It may be `.grad` itself."""
     gradient = -point.grad if group["maximize"] else point.grad
     return point.stepper.gradient(gradient, decay=float(decay), projected=projected)

@@ -1,4 +1,4 @@
-"""One manifold parameter during one step: its point, gradient and state as the geometry sees them."""
+"""One manifold parameter during one optimizer step."""
 
 from typing import Any
 
@@ -14,7 +14,10 @@ from quotorch.optim._stepper import stepper_at
 
 
 class Point:
-    """Undoes what stands between a parameter and its matrix: torch's layout, shards and 16-bit storage."""
+    """Presents a parameter, its gradient and its optimizer state as the matrices that the manifold expects.
+
+    It hides the layer's weight shape, any sharding and 16-bit storage. `store` writes the result back.
+    """
 
     def __init__(
         self, parameter: Tensor, grad: Tensor, manifold: Any, state: dict[str, Any], group: dict[str, Any]
@@ -48,7 +51,7 @@ class Point:
         if name not in self.state:
             self.state[name] = torch.zeros_like(like)
         elif self.state[name].shape != like.shape or self.state[name].is_complex():
-            # From torch's optimizer, which has one for each entry.
+            # The state came from torch's optimizer, which has a moment for each entry. Average those.
             entries = self._as_matrix(self.state[name])
             if entries.is_complex():  # the moments of the real and of the imaginary parts
                 entries = (entries.real + entries.imag) / 2
@@ -56,7 +59,10 @@ class Point:
         return self.state[name]
 
     def count_step(self) -> float | Tensor:
-        """This step's number, from 1. It stays a tensor where reading it would stall."""
+        """Count this step, and return its number, from 1.
+
+        That is a tensor if reading it would stall a GPU.
+        """
         if "step" not in self.state:
             device = self.x.device if self._capturable else "cpu"
             self.state["step"] = torch.zeros((), dtype=torch.float32, device=device)
@@ -67,7 +73,7 @@ class Point:
             raise RuntimeError(
                 "a CUDA graph would freeze the step count: build the optimizer with capturable=True"
             )
-        return step.item() if step.dim() == 0 else step[0].item()  # a stack's are all equal
+        return step.item() if step.dim() == 0 else step[0].item()  # the counts in a stack are all equal
 
     def store(self) -> None:
         """Write the moved point to the parameter, unless it was moved in place."""
@@ -76,11 +82,15 @@ class Point:
         elif torch.compiler.is_compiling() or self.x.data_ptr() != self._parameter.data_ptr():
             self._parameter.copy_(self._as_weight(self.x))
         if self._narrow:
-            # Steps below a 16-bit weight's resolution would vanish: keep what rounding took.
+            # A step below a 16-bit weight's resolution would be lost, so keep the rounding error for the
+            # next.
             torch.sub(self.x, self.x.to(self._parameter.dtype), out=self.vector("rounding"))
 
     def _start_on_manifold(self) -> None:
-        """Off its manifold, a point would get a wrong projection, and momentum would remember it."""
+        """Move a start that is off its manifold onto it.
+
+        Otherwise its first gradient would be projected wrongly, and momentum would keep that error.
+        """
         if self.manifold.check_point_on_manifold(self.x):
             return
         try:

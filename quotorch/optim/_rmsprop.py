@@ -9,7 +9,23 @@ from quotorch.optim._point import Point
 
 
 class RiemannianRMSprop(Riemannian, torch.optim.RMSprop):
-    """RMSprop with the options of `torch.optim.RMSprop`, and one second moment a row of the point."""
+    """RMSprop for a whole model: constrained weights stay on their manifolds, and torch moves the rest.
+
+    As in `RiemannianAdam`, each row of a point on one of quotorch's manifolds has one second moment.
+
+    Args:
+        params: The parameters or parameter groups, plain or on any geoopt manifold.
+        lr: The learning rate.
+        alpha: The decay rate of the running second moment.
+        eps: A small number that is added to the root of the second moment.
+        weight_decay: The strength of the L2 penalty. It has no effect on an orthonormal weight.
+        momentum: The share of the last step's direction that is kept.
+        centered: Divide by the gradient's standard deviation, and not by its root mean square.
+        maximize: Maximize the loss.
+        foreach: Use torch's multi-tensor code for the plain parameters.
+        capturable: Keep the step count on the device, so that a CUDA graph can capture a step.
+        differentiable: Must be False, as points move in place.
+    """
 
     def __init__(
         self,
@@ -49,8 +65,8 @@ class RiemannianRMSprop(Riemannian, torch.optim.RMSprop):
         carried = []
         if group["centered"]:
             mean = stepper.project_(point.vector("grad_avg")).lerp_(gradient, forgetting)
-            # Transport moves length between rows, so the difference can dip below zero.
-            # The last gradient's own deviation bounds a true running variance from below.
+            # Transport moves part of the mean from row to row, so a row's variance could come out negative.
+            # Hold it at or above the last gradient's own contribution, as a true running variance always is.
             least = stepper.mean_square(gradient - mean) * forgetting
             variance = torch.maximum(variance - stepper.mean_square(mean), least)
             carried.append(mean)

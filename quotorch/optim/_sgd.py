@@ -12,12 +12,25 @@ from quotorch.optim._point import Point
 
 
 class RiemannianSGD(Riemannian, torch.optim.SGD):
-    """Stochastic gradient descent with momentum, with the options of `torch.optim.SGD`.
+    """SGD with momentum for a whole model: constrained weights stay on their manifolds.
+
+    torch's own code moves the plain parameters.
 
     Args:
-        gradient: ``"riemannian"`` follows the gradient of the manifold's metric, which on the quotient
-            is damped and not projected. ``"projected"`` only projects the Euclidean gradient, as the
-            paper prints the update; on the quotient that moves LLᵀ as plain SGD does, to first order.
+        params: The parameters or parameter groups, plain or on any geoopt manifold.
+        lr: The learning rate.
+        momentum: The share of the last step's direction that is kept.
+        dampening: The share of each new gradient that is left out of the momentum.
+        weight_decay: The strength of the L2 penalty. It has no effect on an orthonormal weight.
+        nesterov: Use Nesterov's momentum.
+        gradient: `"riemannian"` follows the gradient of the manifold's metric. On the quotient, that is
+            damped and not projected. `"projected"` follows the projected Euclidean gradient, which is the
+            update as Roy et al. (2019) print it. On the quotient, that changes LLᵀ as plain SGD does, to
+            first order.
+        maximize: Maximize the loss.
+        foreach: Use torch's multi-tensor code for the plain parameters.
+        fused: Use torch's fused kernel for the plain parameters.
+        differentiable: Must be False, as points move in place.
     """
 
     def __init__(
@@ -50,7 +63,7 @@ class RiemannianSGD(Riemannian, torch.optim.SGD):
         )
 
     def add_param_group(self, param_group: Group) -> None:
-        if "gradient" not in self.defaults:  # torch adds the first groups as it sets the defaults
+        if "gradient" not in self.defaults:  # torch's constructor calls this before ours could add a default
             self.defaults["gradient"] = self._gradient
         super().add_param_group(param_group)
 
@@ -74,7 +87,8 @@ class RiemannianSGD(Riemannian, torch.optim.SGD):
         dampened = group["dampening"] != 0 and point.state.get("momentum_buffer") is not None
         velocity = point.vector("momentum_buffer")
         fresh = gradient * (1 - group["dampening"]) if dampened else gradient
-        if torch.compiler.is_compiling():  # it takes no transposed `out`, and fuses the two passes itself
+        # The compiler refuses a transposed `out`, and fuses these two passes anyway.
+        if torch.compiler.is_compiling():
             velocity.mul_(momentum).add_(fresh)
         else:
             torch.add(fresh, velocity, alpha=momentum, out=velocity)

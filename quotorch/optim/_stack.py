@@ -1,4 +1,4 @@
-"""Small parameters that are alike take their step together, as one batch of points."""
+"""Stacks small parameters of the same shape and manifold, so that they take their step as one batch."""
 
 import operator
 from collections.abc import Hashable
@@ -33,7 +33,7 @@ def _batches(kind: list[Tensor]) -> list[list[Tensor]]:
 
 
 def _likeness(parameter: Any, state: State) -> Hashable:
-    """Equal for parameters that can be stacked, and None for one that steps alone."""
+    """A key that is equal for parameters that can be stacked, or None for one that must step alone."""
     small = parameter.numel() <= (_MOST_ENTRIES if parameter.is_cpu else _MOST_ENTRIES_ON_GPU)
     step = state.get("step")
     if not (small and state and has_likeness(parameter.manifold)):
@@ -46,21 +46,21 @@ def _likeness(parameter: Any, state: State) -> Hashable:
 
 
 class _Shared:
-    """An entry of a stack's state, and its parameters' views of it."""
+    """One stacked entry of the optimizer's state, and each parameter's view of it."""
 
     def __init__(self, whole: Tensor) -> None:
         self.whole, self.views = whole, whole.unbind()
         self.addresses = list(map(Tensor.data_ptr, self.views))
 
     def is_held_by(self, values: list[Any]) -> bool:
-        # Assigning to `.data` keeps the object, and moves its memory.
+        # Compare addresses too: assigning to `.data` keeps the tensor object, but replaces its memory.
         return all(map(operator.is_, self.views, values)) and self.addresses == list(
             map(Tensor.data_ptr, values)
         )
 
 
 class Stack:
-    """The stacked state is kept between steps, and each parameter's own state is a view of it."""
+    """Parameters that step as one batch. Their state stays stacked, and each one's own is a view of that."""
 
     def __init__(self, parameters: list[Any], states: list[State]) -> None:
         self.parameters, self.states = parameters, states
@@ -88,7 +88,7 @@ class Stack:
         )
 
     def dissolve(self) -> None:
-        """Give state that is still a view its own memory, or it would keep the whole stack's alive."""
+        """Copy the state that is still a view. A view would keep the whole stack's memory alive."""
         for name, shared in self._shared.items():
             for state, view in zip(self.states, shared.views, strict=True):
                 if state.get(name) is view:
@@ -111,7 +111,10 @@ class Stack:
 
 
 class Plan:
-    """A group's stacks and lone parameters. Sorting them out takes longer than their step, so it is kept."""
+    """Which parameters of a group are stacked, and which step alone.
+
+    Working that out takes longer than a step, so the plan is kept until something changes.
+    """
 
     def __init__(self) -> None:
         self.settled = False
@@ -127,7 +130,8 @@ class Plan:
             and all(stack.is_current(states) for stack in stacks)
         ):
             return
-        self.settled = all(states[parameter] for parameter in parameters)  # a first step is taken alone
+        # A parameter's first step is never stacked.
+        self.settled = all(states[parameter] for parameter in parameters)
         self.identities, self.members = identities, _alike(parameters, states)
         for stack in stacks:
             stack.dissolve()

@@ -1,4 +1,4 @@
-"""The geometry that one update needs, from a manifold's own fast path or from geoopt's interface."""
+"""Chooses the `Stepper` for a point: the manifold's own, or else one built on geoopt's interface."""
 
 import geoopt
 from torch import Tensor
@@ -7,7 +7,7 @@ from quotorch._protocols import FreeStepper, Stepper, has_free_gradient, has_ste
 
 
 class _Unprojected:
-    """A `FreeStepper` as the updates use it."""
+    """Makes an update follow a `FreeStepper`'s free gradient, and skip every projection."""
 
     def __init__(self, stepper: FreeStepper) -> None:
         self.stepper = stepper
@@ -28,7 +28,7 @@ class _Unprojected:
 
 
 class GeooptStepper:
-    """Any geoopt manifold. Vectors are transported as the point moves, so they stay tangent."""
+    """A `Stepper` for any geoopt manifold. It transports vectors as the point moves, so they stay tangent."""
 
     def __init__(self, manifold: geoopt.Manifold, x: Tensor) -> None:
         self.manifold = manifold
@@ -55,7 +55,7 @@ class GeooptStepper:
 
 
 def stepper_at(manifold: geoopt.Manifold, x: Tensor, *, projected: bool = False) -> Stepper:
-    """With ``projected``, for the paper's printed update, which projects even where it need not."""
+    """The stepper for `x`. With `projected`, it projects even on a manifold that offers a free gradient."""
     if not has_stepper(manifold):
         return GeooptStepper(manifold, x)
     stepper = manifold.stepper(x)

@@ -12,16 +12,21 @@ from quotorch.samplers._classes import Classes, Decks
 
 
 class ClassBalancedSampler(SeededSampler):
-    """A ``batch_sampler`` whose batches hold ``samples_per_class`` samples of each of several classes.
+    """A `batch_sampler` whose batches hold equally many samples of each of several classes.
 
-    An epoch shows every sample, unless a class is too large to fit even by being in every batch.
-    No batch holds a sample twice, so nothing is its own positive.
+    An epoch shows every sample, unless a class is so large that being in every batch is not enough. No batch
+    holds a sample twice, so nothing is its own positive.
 
     Args:
-        labels: an integer or a string for each sample.
-        allow_small: let a class with too few samples give all it has, which shortens that batch.
-            Otherwise such a class is refused by name.
-        rank, world_size: this process's share. They default to those of `torch.distributed`.
+        labels: An integer or a string for each sample.
+        classes_per_batch: How many classes a batch has.
+        samples_per_class: How many samples of each class it has.
+        allow_small: Let a class with too few samples give all that it has, which shortens that batch.
+            Otherwise such a class is an error.
+        seed: The seed of the batches. All ranks must give the same one.
+        rank: This process's rank. The default is that of `torch.distributed`, or else 0.
+        world_size: How many processes share the batches. The default is that of `torch.distributed`, or else
+            1.
     """
 
     def __init__(
@@ -44,7 +49,8 @@ class ClassBalancedSampler(SeededSampler):
             self._classes.require_size(samples_per_class, remedy=remedy)
         self._classes_per_batch = classes_per_batch
         self._samples_per_class = samples_per_class
-        self._turns = -(-self._classes.sizes // samples_per_class)  # the batches that show a whole class
+        # How many batches it takes to show each class.
+        self._turns = -(-self._classes.sizes // samples_per_class)
         batches = math.ceil(self._turns.sum() / classes_per_batch)
         super().__init__(batches, seed=seed, rank=rank, world_size=world_size)
 
@@ -52,8 +58,9 @@ class ClassBalancedSampler(SeededSampler):
         decks = Decks(self._classes, random)
         owed = np.minimum(self._turns, count)
         for batches_left in range(count, 0, -1):
-            # A race of exponential clocks draws classes in proportion to the turns they are owed.
-            # One that needs every batch left must win; one that is owed nothing only fills gaps.
+            # Draw classes in proportion to the batches that they are still owed: give each an exponential
+            # waiting time at that rate, and take the earliest. A class that needs every remaining batch is
+            # always taken. One that is owed nothing only fills gaps.
             clocks = random.exponential(size=len(owed)) / np.maximum(owed, 1e-100)
             clocks[owed >= batches_left] *= -1
             chosen = np.argpartition(clocks, self._classes_per_batch - 1)[: self._classes_per_batch]

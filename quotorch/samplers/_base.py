@@ -12,7 +12,7 @@ from quotorch._checks import check_count
 
 
 class SeededSampler(torch.utils.data.Sampler[list[int]]):
-    """All ranks draw the same sequence of batches from (seed, epoch), and take turns in it."""
+    """All ranks draw the same sequence of batches from the seed and the epoch, and each takes its share."""
 
     def __init__(self, batches: int, *, seed: int, rank: int | None, world_size: int | None) -> None:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -36,7 +36,7 @@ class SeededSampler(torch.utils.data.Sampler[list[int]]):
         self._resuming = False
 
     def _draw(self, random: np.random.Generator, count: int) -> Iterator[list[int]]:
-        """One epoch's ``count`` batches, for all ranks together."""
+        """One epoch's `count` batches, for all ranks together."""
         raise NotImplementedError
 
     def __len__(self) -> int:
@@ -52,15 +52,30 @@ class SeededSampler(torch.utils.data.Sampler[list[int]]):
             yield batch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. Without this, each pass is the next epoch."""
+        """Choose which epoch the next pass gives. Without this call, each pass gives the next epoch.
+
+        Args:
+            epoch: The epoch's number, from 0.
+        """
         check_count("epoch", epoch, least=0)
         if not (self._resuming and epoch == self._epoch):
             self._epoch, self._given = int(epoch), 0
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out. A loader's workers fetch ahead of training."""
+        """Save the position after the last batch that was handed out.
+
+        A loader's workers fetch batches ahead of training, so with workers, save between epochs.
+
+        Returns:
+            The seed, the epoch, and the number of its batches so far.
+        """
         return {"seed": self._seed, "epoch": self._epoch, "batches": self._given}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next pass resume from a saved position.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._seed, self._epoch, self._given = state["seed"], state["epoch"], state["batches"]
         self._resuming = True

@@ -6,6 +6,8 @@ from quotorch._labels import Labels, encode_labels
 
 
 class Classes:
+    """The classes' sorted `names`, their `sizes`, and the indices of their `members`."""
+
     def __init__(self, labels: Labels) -> None:
         self.names, (codes,) = encode_labels(labels)
         self.sizes = np.bincount(codes.numpy())
@@ -37,7 +39,7 @@ class Decks:
         self._left = [members[:0] for members in classes.members]
 
     def deal(self, code: int, count: int) -> list[int]:
-        """``count`` different samples of a class, or all of a smaller one."""
+        """The next `count` different samples of a class, or all of them if it has fewer."""
         deck = self._left[code]
         if len(deck) < count:
             fresh = self._random.permutation(self._members[code])

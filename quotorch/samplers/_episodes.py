@@ -11,16 +11,21 @@ from quotorch.samplers._classes import Classes
 
 
 class EpisodeSampler(SeededSampler):
-    """A ``batch_sampler`` of episodes: for each of ``ways`` classes, its shots and then its queries.
+    """A `batch_sampler` of few-shot episodes. Each lists a class's shots, its queries, then the next class.
 
-    ``.unflatten(0, (ways, shots + queries))`` gives a row a class. Episodes are independent, all
+    So `.unflatten(0, (ways, shots + queries))` gives one row for each class. Episodes are independent, all
     classes are equally likely, and no episode holds a sample twice.
 
     Args:
-        labels: an integer or a string for each sample.
-        shots, queries: how many of each a class gives.
-        episodes: the length of an epoch, for all ranks together.
-        rank, world_size: this process's share. They default to those of `torch.distributed`.
+        labels: An integer or a string for each sample.
+        ways: How many classes an episode has.
+        shots: How many support samples each class gives.
+        queries: How many queries each class gives.
+        episodes: The length of an epoch, for all ranks together.
+        seed: The seed of the batches. All ranks must give the same one.
+        rank: This process's rank. The default is that of `torch.distributed`, or else 0.
+        world_size: How many processes share the batches. The default is that of `torch.distributed`, or else
+            1.
     """
 
     def __init__(

@@ -11,15 +11,20 @@ from quotorch.samplers._classes import Classes
 
 
 class MatchedGroupsSampler(ClassBalancedSampler):
-    """A ``batch_sampler`` of several groups, one after the other, with equal labels and different samples.
+    """A `batch_sampler` for graph consistency: groups with the same labels in the same order.
 
-    Each group has ``samples_per_class`` samples of each of ``classes_per_batch`` classes, so
-    ``.unflatten(0, (groups, -1))`` splits a batch. An epoch shows every sample, as far as class
-    balance allows.
+    The groups follow one another in a batch, so `.unflatten(0, (groups, -1))` splits it. No sample is in a
+    batch twice. An epoch shows every sample, as far as class balance allows.
 
     Args:
-        labels: an integer or a string for each sample.
-        rank, world_size: this process's share. They default to those of `torch.distributed`.
+        labels: An integer or a string for each sample.
+        groups: How many groups a batch has.
+        classes_per_batch: How many classes a batch has. Every group has all of them.
+        samples_per_class: How many samples of each class one group has.
+        seed: The seed of the batches. All ranks must give the same one.
+        rank: This process's rank. The default is that of `torch.distributed`, or else 0.
+        world_size: How many processes share the batches. The default is that of `torch.distributed`, or else
+            1.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A neat batch and a shuffled batch a step (Xu et al., 2019)."""
+"""Samples a neat batch and a shuffled batch for each step (Xu et al., 2019)."""
 
 import math
 from collections.abc import Iterator
@@ -13,16 +13,23 @@ from quotorch.samplers._classes import Classes
 
 
 class TwoStreamSampler(SeededSampler):
-    """A ``batch_sampler``: m classes × k samples, then m·k samples of any class. ``.chunk(2)`` splits them.
+    """A `batch_sampler` for `SpanningTreeLoss`: a neat batch, followed by a shuffled one of the same size.
 
-    Each epoch draws a pool of neat batches and a pool of shuffled ones, and cycles through both.
-    The pools' lengths have no common factor, so a batch that recurs meets every batch of the other
-    pool before any a second time. No step holds a sample twice, so nothing is its own positive.
+    The neat batch is class-balanced, and the shuffled one has samples of any class. `.chunk(2)` splits them.
+    No step holds a sample twice, so nothing is its own positive.
+
+    Each epoch draws a pool of neat batches and a pool of shuffled ones, and cycles through both. The pools'
+    lengths have no common factor, so a batch meets every batch of the other pool before it meets one again.
 
     Args:
-        labels: an integer or a string for each sample.
-        batches: the steps of an epoch, for all ranks together. By default, the neat pool once.
-        rank, world_size: this process's share. They default to those of `torch.distributed`.
+        labels: An integer or a string for each sample.
+        classes_per_batch: How many classes the neat batch has.
+        samples_per_class: How many samples of each class it has.
+        batches: The steps of an epoch, for all ranks together. The default is one pass over the neat pool.
+        seed: The seed of the batches. All ranks must give the same one.
+        rank: This process's rank. The default is that of `torch.distributed`, or else 0.
+        world_size: How many processes share the batches. The default is that of `torch.distributed`, or else
+            1.
     """
 
     def __init__(
@@ -64,7 +71,10 @@ class TwoStreamSampler(SeededSampler):
             yield neat + candidates[~np.isin(candidates, neat)][: self._size].tolist()
 
     def _shuffled_pool(self, random: np.random.Generator) -> list[np.ndarray]:
-        """Each batch, followed by as many stand-ins for the samples that its neat batch holds too."""
+        """The shuffled batches, at twice their size.
+
+        The spares replace samples that the neat batch has too.
+        """
         pool: list[np.ndarray] = []
         window = np.arange(2 * self._size)
         while len(pool) < self._shuffled_length:

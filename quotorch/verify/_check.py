@@ -9,7 +9,7 @@ import torch
 from quotorch._checks import check_positive
 from quotorch.verify._slope import Curve
 
-# A wrong term takes a whole 1 from a Taylor slope.
+# A wrong term lowers a Taylor slope by 1, so a slope may fall this far short and still pass.
 SLOPE_TOLERANCE = 0.3
 CHECKED_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
@@ -28,7 +28,7 @@ class FaultError(Exception):
 
 @dataclass(frozen=True)
 class Measure:
-    """A residual, with its own tolerance where the dtype's does not fit it."""
+    """What a check measured. It has its own `tolerance` if the dtype's does not apply to its residual."""
 
     residual: float
     note: str = ""
@@ -38,6 +38,8 @@ class Measure:
 
 @dataclass(frozen=True)
 class Check:
+    """One row of a `Report`."""
+
     name: str
     verdict: str  # "passed", "failed" or "skipped"
     residual: float | None = None
@@ -48,7 +50,11 @@ class Check:
 
 
 def tolerance_for(dtype: torch.dtype, chosen: float | None) -> float:
-    """Room for rounding that a condition number of a few hundred amplifies; 16 bits get their storage's."""
+    """The chosen tolerance, or else the dtype's.
+
+    That leaves room for rounding errors that a condition number of a few hundred has amplified. A 16-bit
+    dtype gets twice its own ε.
+    """
     if chosen is not None:
         check_positive("tolerance", chosen)
         return chosen
@@ -60,7 +66,7 @@ def worst(measures: Iterable[Measure]) -> Measure:
 
 
 def slope_measure(curve: Curve) -> Measure:
-    """How far a Taylor slope falls short."""
+    """Measure how far a Taylor slope falls short of the expected one."""
     if curve.slope is None:
         return Measure(0.0, "exact to rounding", SLOPE_TOLERANCE, curve)
     shortfall = 0.0 if curve.slope >= curve.expected else curve.expected - curve.slope

@@ -25,10 +25,10 @@ _OPTIMIZERS = {
 
 
 def rank_loss(probe: Probe, x: Tensor) -> Measure:
-    """The worst cost of each optimizer, over that of its torch.optim namesake from the same start.
+    """Compare each optimizer's worst cost with that of its torch.optim namesake, from the same start.
 
-    The cost is ‖xxᵀ − ZZᵀ‖²/4 + c·‖x − ZZᵀx‖²/2, for a Z of half the rank, and the start is near Z.
-    With c = 0 the fit is exact. With c = 1 a force holds the other half at zero, as a penalty would.
+    The cost is ‖xxᵀ − ZZᵀ‖²/4 + c·‖x − ZZᵀx‖²/2, where Z has half of x's rank, and the start is near Z. With
+    c = 0 the fit is exact. With c = 1 the second term holds the other half of x at zero, as a penalty would.
     """
     probe, x = next(as_stepped(probe, x))
     if (

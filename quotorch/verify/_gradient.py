@@ -28,8 +28,8 @@ from quotorch.verify._report import Report
 from quotorch.verify._slope import rounding_noise, taylor_curve
 from quotorch.verify._state import seeded
 
-# The share of a derivative to which differences must confirm it. Along a random direction it is
-# √n times smaller than along the gradient, and so nearer to rounding.
+# Central differences must confirm a derivative to within this share. The share is larger along a random
+# direction, where the derivative is √n times smaller than along the gradient, and so nearer to rounding.
 _CONFIRMED = {"random": 0.05, "gradient": 0.01}
 
 Remainders = Callable[[float], np.ndarray]
@@ -44,19 +44,28 @@ def check_gradient(
     manifold: geoopt.Manifold | None = None,
     seed: int = 0,
 ) -> Report:
-    """Check by a Taylor slope that the Riemannian gradient predicts how ``loss(subject)`` changes.
+    """Check that the Riemannian gradient predicts how a loss changes.
+
+    The error of that prediction must fall with the square of the step's length. Prefer float64: in float32,
+    rounding or a kink often leaves the check undecided.
 
     Args:
-        subject: a model, or a tensor.
-        weight: a layer of the model, or its name, or a parameter's name. By default each
-            constrained weight is checked, or each trainable parameter if none is constrained.
-        manifold: by default the weight's own, or else Euclidean space.
+        subject: A model, or a tensor.
+        loss: A function of the subject that returns its loss on one fixed batch.
+        weight: The weight to check, as a layer of the model, a layer's name or a parameter's name. The
+            default is each constrained weight or, if there is none, each trainable parameter.
+        manifold: The manifold to check on. The default is the weight's own, or else Euclidean space.
+        seed: The seed of the directions, and of any random draws in the loss.
+
+    Returns:
+        A report with one row for each weight.
     """
     rows = []
     for objective in check_subjects(subject, loss, weight, manifold, seed):
         x = objective.x
         probe = Probe(manifold or objective.manifold or geoopt.Euclidean(), tolerance_for(x.dtype, None))
-        with seeded(seed + 1, x.device), torch.no_grad():  # directions unlike the loss's own draws
+        # Seed + 1, or directions could repeat the loss's own draws.
+        with seeded(seed + 1, x.device), torch.no_grad():
             rows.append(run_check(objective.name, partial(_taylor_test, probe, objective), probe.tolerance))
     return Report(f"{type(subject).__name__}: gradient of the loss", tuple(rows))
 
@@ -64,7 +73,7 @@ def check_gradient(
 def check_subjects(
     subject: Module | Tensor, loss: Loss, weight: Module | str | None, manifold: object, seed: int
 ) -> list[Objective]:
-    """The weights whose derivatives are checked."""
+    """Check the arguments, and return an objective for each weight whose derivatives are to be checked."""
     if manifold is not None and not isinstance(manifold, geoopt.Manifold):
         raise TypeError(f"manifold is {manifold!r}: give an instance of geoopt.Manifold")
     found = objectives(subject, loss, weight, seed, _default_weights)
@@ -80,7 +89,10 @@ def _default_weights(model: Module) -> list[str]:
 
 
 def _on_manifold(probe: Probe, x: Tensor) -> Tensor:
-    """``x`` without the rounding that a weight made in float32 brings along into float64."""
+    """Project `x` on its manifold.
+
+    A weight made in float32 is off it by float32's rounding, also in float64.
+    """
     off = probe.off_manifold(x)
     if off.residual > tolerance_for(torch.float32, None):
         raise FaultError(f"the point is {off.residual:.1e} off its manifold: {off.note}")
@@ -104,7 +116,7 @@ def _taylor_test(probe: Probe, objective: Objective) -> Measure:
         return np.array([objective.value(probe.call("retr", x, t * u)) for u in steps]) - value - t * rates
 
     def error(t: float) -> float:
-        # Both ways, as on one side alone the terms in t² and t³ can cancel.
+        # Step both ways, because on one side alone the terms in t² and t³ can cancel.
         return math.hypot(*remainders(t), *remainders(-t))
 
     eps, fastest = torch.finfo(x.dtype).eps, float(abs(rates).max())
@@ -118,14 +130,14 @@ def _taylor_test(probe: Probe, objective: Objective) -> Measure:
     found = slope_measure(curve)
     if math.isnan(found.residual):
         return found
-    # A slope alone decides nothing: a jump among the fitted steps steepens it, and a kink flattens it.
+    # The slope alone cannot decide: a jump among the fitted steps steepens it, and a kink flattens it.
     scales = np.maximum(abs(rates), fastest / math.sqrt(x.numel()))
     missed = _missed_rate(remainders, curve.steps, noise, slack=10 * probe.tolerance * scales)
     if missed:
         note = f"a derivative is off by {missed:.1e}, where the largest predicted is {fastest:.1e}"
         return found if found.residual > SLOPE_TOLERANCE else replace(found, residual=1.0, note=note)
     allowed = scales * list(_CONFIRMED.values())[: len(steps)]
-    if fastest <= 1000 * noise:  # a stationary point has no derivative to take a share of
+    if fastest <= 1000 * noise:  # the derivative is zero here, so a share of it would allow no error at all
         allowed = np.maximum(allowed, probe.tolerance * error(1.0))
     if not _confirmed(remainders, curve.steps, noise, allowed):
         raise UndecidedError(f"a kink, a jump or rounding hides the derivative in {x.dtype}: {advice}")
@@ -137,9 +149,10 @@ def _taylor_test(probe: Probe, objective: Objective) -> Measure:
 
 
 def _missed_rate(remainders: Remainders, steps: Sequence[float], noise: float, *, slack: np.ndarray) -> float:
-    """The c of a remainder c·t on both sides, at the shortest steps that show one; or else 0.
+    """How far a predicted derivative is off, or 0 if none is.
 
-    A wrong gradient leaves that. A kink or a jump nearby does not.
+    A wrong gradient leaves a remainder c·t on both sides, down to the shortest steps that rise above
+    rounding. A nearby kink or jump does not. The result is |c|.
     """
     ts = np.array(steps)
     quotients = np.array([[remainders(t) / t, remainders(-t) / -t] for t in steps])

@@ -1,4 +1,4 @@
-"""The group of a quotient: found by duck typing, or given as a function."""
+"""The group that a quotient divides by: the rotations x ↦ xR, or an action that the user gives."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,10 @@ Action = Callable[[Tensor, float], Tensor]
 
 
 class Layout:
-    """Where a tensor keeps its (n, p) matrices: as they are, or as a manifold of layer weights says."""
+    """Converts a manifold's points to their (n, p) matrices and back, and rotates them.
+
+    The conversion changes nothing unless the manifold is a `WeightLayout`.
+    """
 
     def __init__(self, manifold: Any) -> None:
         self.base = manifold
@@ -34,7 +37,7 @@ class Layout:
         return checked("proj_vertical", self.from_matrix(vertical), x)
 
     def rotate(self, x: Tensor, t: float) -> Tensor:
-        """The action of O(p) or U(p), x ↦ x·exp(tΛ). It reflects too at t = 1, which no small step can."""
+        """Apply a random x ↦ x·exp(tΛ). At t = 1 it also reflects, which no small rotation can do."""
         matrix = widest(self.to_matrix(x))
         p = matrix.shape[-1]
         noise = torch.randn(*matrix.shape[:-2], p, p, dtype=matrix.dtype, device=x.device)
@@ -44,7 +47,10 @@ class Layout:
         return self.from_matrix(matrix @ turn).to(x.dtype)
 
     def along_orbit(self, x: Tensor, u: Tensor) -> Tensor:
-        """The xΛ nearest to ``u``, for a skew Λ (Sylvester). It owes nothing to the manifold's methods."""
+        """The xΛ nearest to `u`, for a skew Λ.
+
+        It solves a Sylvester equation, and uses no manifold method.
+        """
         matrix = widest(self.to_matrix(x))
         values, basis = torch.linalg.eigh(matrix.mH @ matrix)
         overlap = basis.mH @ matrix.mH @ widest(self.to_matrix(u)) @ basis
@@ -52,14 +58,14 @@ class Layout:
         return self.from_matrix(matrix @ basis @ skew @ basis.mH).to(x.dtype)
 
     def align(self, x: Tensor, target: Tensor) -> Tensor:
-        """The xR nearest to ``target`` (Procrustes)."""
+        """The xR nearest to `target` (Procrustes)."""
         matrix = widest(self.to_matrix(x))
         u, _, vh = torch.linalg.svd(matrix.mH @ widest(self.to_matrix(target)))
         return self.from_matrix(matrix @ u @ vh).to(x.dtype)
 
 
 def random_element(action: Action) -> Action:
-    """``action`` with its random draws held fixed, so that one element acts on many tensors."""
+    """`action` with its random draws held fixed, so that one element acts on many tensors."""
     seed = int(torch.randint(2**31, (), device="cpu"))
 
     def element(x: Tensor, t: float) -> Tensor:

@@ -33,19 +33,28 @@ def check_hessian(
     manifold: geoopt.Manifold | None = None,
     seed: int = 0,
 ) -> Report:
-    """Check the Hessian of ``loss(subject)`` that trust regions use, by a Taylor slope and by its symmetry.
+    """Check the Hessian of a loss, as the trust regions of `minimize` compute it.
+
+    With the Hessian's term, the error of the predicted loss must fall with the cube of the step's length. The
+    Hessian must also be symmetric.
 
     Args:
-        subject: a model, or a tensor.
-        weight: a layer of the model, or its name, or a parameter's name. By default each
-            constrained weight is checked, or each trainable parameter if none is constrained.
-        manifold: by default the weight's own, or else Euclidean space.
+        subject: A model, or a tensor.
+        loss: A function of the subject that returns its loss on one fixed batch.
+        weight: The weight to check, as a layer of the model, a layer's name or a parameter's name. The
+            default is each constrained weight or, if there is none, each trainable parameter.
+        manifold: The manifold to check on. The default is the weight's own, or else Euclidean space.
+        seed: The seed of the directions, and of any random draws in the loss.
+
+    Returns:
+        A report with a row for the slope and a row for the symmetry of each weight.
     """
     rows = []
     for objective in check_subjects(subject, loss, weight, manifold, seed):
         x = objective.x
         for name, check in {"slope": _taylor_test, "symmetry": _symmetry}.items():
-            with seeded(seed + 1, x.device), torch.no_grad():  # directions unlike the loss's own draws
+            # Seed + 1, or directions could repeat the loss's own draws.
+            with seeded(seed + 1, x.device), torch.no_grad():
                 measure = partial(_at_start, objective, manifold or objective.manifold, check)
                 rows.append(run_check(f"{objective.name}: {name}", measure, tolerance_for(x.dtype, None)))
     return Report(f"{type(subject).__name__}: Hessian of the loss", tuple(rows))
@@ -73,7 +82,7 @@ def _taylor_test(at: Iterate) -> Measure:
     product = at.hessian(u)
     # Along a random direction the curvature may cancel. Along the Hessian's product it is large.
     steps = [u] + ([at.tangent_(product / size(product))] if size(product) > 0 else [])
-    # No longer than about 1/2 in the metric, so that none reaches the edge of a ball.
+    # Keep each step under about 1/2 in the metric, so that none reaches the edge of a Poincaré ball.
     steps = [
         step * min(at.size or 1.0, 1.0, abs(dot(step, at.precondition(step))) ** 0.5 or 1.0) / 2
         for step in steps
@@ -87,7 +96,7 @@ def _taylor_test(at: Iterate) -> Measure:
         return rise - dot(at.differential, at.space.join(points) - origin) - t * t * curvature / 2
 
     def error(t: float) -> float:
-        # Both ways, as on one side alone the terms in t³ and t⁴ can cancel.
+        # Step both ways, because on one side alone the terms in t³ and t⁴ can cancel.
         pairs = list(zip(steps, curvatures, strict=True))
         return math.hypot(*(remainder(*pair, sign * t) for pair in pairs for sign in (1, -1)))
 
@@ -96,7 +105,7 @@ def _taylor_test(at: Iterate) -> Measure:
     curvature = max(map(abs, curvatures))
     curve = taylor_curve(error, expected=3, noise=noise, slack=1e-7 * curvature)
     found = slope_measure(curve)
-    # At the shortest fitted step, a wrong second derivative must have been able to show.
+    # A pass counts only if a wrong second derivative would have shown at the shortest fitted step.
     shortest = curve.steps[max(curve.fitted.stop - 1, 0)]
     quadratic = shortest * shortest * curvature / 2
     if found.residual <= (found.tolerance or 0) and 0 < quadratic < 200 * noise:

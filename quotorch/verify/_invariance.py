@@ -29,21 +29,31 @@ def check_invariance(
     seed: int = 0,
     tolerance: float | None = None,
 ) -> Report:
-    """Check that ``loss(subject)`` stays the same when a layer's outputs are rotated or reflected.
+    """Check that a loss stays the same when a layer's outputs are rotated or reflected.
+
+    If it does, that layer can be put on the quotient.
 
     Args:
-        subject: a model, or an (..., n, p) tensor L, which is compared with LR.
-        weight: a layer of the model, or its name, or a parameter's name. By default each quotient
-            weight is checked, or the last linear, convolution or embedding layer if there is none.
-        tolerance: replaces the dtype's, which is 1e-4 or 1e-9.
+        subject: A model, or a tensor L of shape (..., n, p), which is compared with LR for orthogonal R.
+        loss: A function of the subject that returns its loss on one fixed batch.
+        weight: The weight to check, as a layer of the model, a layer's name or a parameter's name. The
+            default is each weight on a quotient or, if there is none, the last linear, convolution or
+            embedding layer.
+        seed: The seed of the rotations, and of any random draws in the loss.
+        tolerance: The largest relative change that passes. The default is 1e-4 in float32 and 1e-9 in
+            float64.
+
+    Returns:
+        A report with rows for a rotation, a reflection and the vertical gradient of each weight.
     """
     rows: list[Check] = []
     for objective in objectives(subject, loss, weight, seed, _default_weights):
         x, layout = objective.x, _layout(objective)
         limit = tolerance_for(x.dtype, tolerance)
         value, gradient = objective.value(x), objective.gradient(x)
-        with seeded(seed + 1, x.device):  # rotations unlike the loss's own draws
-            # What a step that is no rotation does to the loss: without that, "unchanged" says nothing.
+        with seeded(seed + 1, x.device):  # seed + 1, or rotations could repeat the loss's own draws
+            # Measure how much other changes of the weight move the loss. If they don't, an unchanged loss
+            # proves nothing.
             others = [x + noise_like(x) * (size(x) / 2) for _ in range(3)]
             response = statistics.median(abs(objective.value(other) - value) for other in others)
             change = partial(_change, objective, layout, value, response, limit)
@@ -70,7 +80,7 @@ def _default_weights(model: nn.Module) -> list[str]:
 
 
 def _layout(objective: Objective) -> Layout:
-    """The matrix whose columns are the layer's outputs."""
+    """The layout in which the weight is a matrix with one column for each of the layer's outputs."""
     layout, shape = Layout(objective.manifold), objective.x.shape
     if len(shape) < 2:
         raise ValueError(f"{objective.name} has shape {tuple(shape)}: O(p) acts on a matrix")

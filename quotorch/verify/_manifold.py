@@ -36,20 +36,30 @@ def check_manifold(
     steps: int = 300,
     tolerance: float | None = None,
 ) -> Report:
-    """Check that a manifold's methods make one consistent geometry, at points of the given shape.
+    """Check that a manifold's methods make one consistent geometry.
 
     Args:
-        dtype: float32, float64, complex64 or complex128. By default that of ``point`` or of the
-            manifold's own tensors, or else float64.
-        device: chosen likewise, or else the CPU.
-        point: where to check. By default `random` gives it, or `projx` if there is no `random`.
-        dimension: that of one point's tangent space, in real numbers. By default it is measured from `projx`.
-        group: what a quotient divides by. ``"orthogonal"`` is x ↦ xR, and ``"auto"`` chooses it if
-            the manifold has a `proj_vertical`. A function ``group(x, t)`` applies to x a random
-            element, about t from the identity; it is linear in x and smooth in t.
-        order: 2 to check as well that the retraction is of second order.
-        steps: the length of the walk that measures drift.
-        tolerance: replaces the dtype's, which is 1e-4 or 1e-9.
+        manifold: An instance of any geoopt manifold.
+        shape: The shape of the points to check at.
+        dtype: float32, float64, complex64 or complex128. The default is that of `point`, or of the manifold's
+            own tensors, or else float64.
+        device: The device to check on. The default is that of `point`, or of the manifold's own tensors, or
+            else the CPU.
+        seed: The seed of the points and vectors.
+        point: The point to check at. By default the manifold's `random` draws it, or `projx` makes it from
+            noise if there is no `random`.
+        dimension: The dimension of one point's tangent space, in real numbers. By default it is measured from
+            `projx`.
+        group: The group that a quotient divides by. `"orthogonal"` is x ↦ xR, and `"auto"` chooses that if
+            the manifold has a `proj_vertical`. For another group, give a function `group(x, t)` that applies
+            to x a random element at a distance of about t from the identity. It must be linear in x and
+            smooth in t.
+        order: The order of the retraction. With 2, the second order is checked too.
+        steps: The length of the random walk that measures drift from the manifold.
+        tolerance: The largest residual that passes. The default is 1e-4 in float32 and 1e-9 in float64.
+
+    Returns:
+        A report with one row for each property.
     """
     shape = _valid_shape(manifold, shape, point)
     check_count("seed", seed, least=0)
@@ -101,7 +111,8 @@ def check_manifold(
         points = points_around(probe, x)
         rows = []
         for name, check in checks.items():
-            at = points[-1:] if check in (rank, drift, _descent.rank_loss) else points  # the slow checks
+            # The slow checks get only one point.
+            at = points[-1:] if check in (rank, drift, _descent.rank_loss) else points
             rows.append(run_check(name, partial(_worst_at, at, check, probe), probe.tolerance))
     return Report(title, tuple(rows))
 
@@ -135,7 +146,7 @@ def _placed(
     dtype: torch.dtype | None,
     device: torch.device | str | None,
 ) -> tuple[geoopt.Manifold, torch.dtype, torch.device]:
-    """The dtype and device to check in, and the manifold there: a copy if it has tensors to move."""
+    """The manifold, dtype and device to check with. A manifold with tensors is copied and moved to those."""
     own = [one for one in (*manifold.buffers(), *manifold.parameters()) if one.is_floating_point()]
     like = (
         point if point is not None else own[0] if own else torch.empty(0, dtype=torch.float64, device="cpu")
@@ -145,7 +156,8 @@ def _placed(
         raise ValueError(f"dtype is {dtype!r}: give torch.float32 or torch.float64, or their complex types")
     if device.type == "meta":
         raise ValueError("the meta device holds no numbers: check on the CPU")
-    torch.empty(0, dtype=dtype, device=device)  # a missing device is no fault of the manifold
+    # Raise here for a missing device, which is no fault of the manifold.
+    torch.empty(0, dtype=dtype, device=device)
     return copy.deepcopy(manifold).to(device, dtype) if own else manifold, dtype, device
 
 

@@ -15,9 +15,17 @@ from quotorch.verify._state import seeded
 
 
 def check_model(model: torch.nn.Module, *, tolerance: float | None = None) -> Report:
-    """List each constrained weight with its relative distance ‖w − projx(w)‖ / ‖w‖ from its manifold.
+    """Check that each constrained weight of a model is still on its manifold.
 
     A model with no constrained weight does not pass. Under FSDP2, call this on every rank.
+
+    Args:
+        model: Any module.
+        tolerance: The largest distance that passes. The default is 1e-4 in float32, 1e-9 in float64, and
+            twice the dtype's ε for a 16-bit weight.
+
+    Returns:
+        A report with each weight's relative distance ‖w − projx(w)‖ / ‖w‖ from its manifold.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}: give a torch.nn.Module")
@@ -38,12 +46,13 @@ def _distance(probe: Probe, weight: Tensor, tolerance: float | None) -> Measure:
     if not x.isfinite().all():
         raise FaultError("the weight holds NaN or infinity")
     wide = widest(x) if probe.manifold.dtype is None else x  # the manifold's own tensors fix the dtype
-    # A weight that was widened keeps float32's rounding.
+    # A float64 weight that was converted from float32 still has float32's rounding errors.
     widened = x.dtype.to_real() == torch.float64 and x.equal(in_precision(x, torch.float32).to(x.dtype))
     limit = tolerance_for(torch.float32 if widened else weight.dtype, tolerance)
     with seeded(0, x.device):
         distance = gap(probe.call("projx", wide), wide)
-        # A mean over the matrix can hide one bad row, and an open manifold is at distance 0 from anything.
+        # Ask the manifold's own test too. The distance can hide one bad row among many, and it is zero for
+        # any matrix on an open manifold such as the quotient.
         ok, reason = probe.attempt("check_point_on_manifold", x, explain=True, atol=limit, rtol=limit)
     if not ok and distance <= limit:
         raise FaultError(str(reason))

@@ -32,14 +32,14 @@ def retraction_order(probe: Probe, x: Tensor, *, order: int) -> Measure:
         return size(defect if order == 1 else probe.call("proju", x, defect)) / scale
 
     eps, length = torch.finfo(x.dtype).eps, size(u) / scale
-    # Capped, or a retraction that jumps would pass its jump off as noise.
+    # Cap the noise, or a jump in the retraction would be taken for noise.
     noise = min(max(rounding_noise(error, eps / length), eps), probe.tolerance / 20)
     slack = 10 * probe.tolerance * length
     return slope_measure(taylor_curve(error, expected=order + 1, noise=noise, slack=slack))
 
 
 def _transports(probe: Probe, x: Tensor, u: Tensor, v: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """The end of the step ``u``, and ``v`` carried there, by each method that the manifold has."""
+    """For each transport method that the manifold has: the end of the step `u`, and `v` carried there."""
     y, found = probe.call("retr", x, u), []
     with contextlib.suppress(MissingError):
         found.append((y, probe.call("transp", x, y, v)))
@@ -68,7 +68,7 @@ def transport_at_zero(probe: Probe, x: Tensor) -> Measure:
 
 
 def transport_continuity(probe: Probe, x: Tensor) -> Measure:
-    """Transport tends to the identity as the step shrinks: gradually, not by a special case for y ≈ x."""
+    """Transport must near the identity gradually as the step shrinks, not by a special case for y ≈ x."""
     u, v = probe.step(x), probe.tangent(x)
     t, previous = 1.0, 0.0
     while True:

@@ -20,14 +20,14 @@ class _WithLoss(Module):
     def __init__(self, model: Module, loss: Loss) -> None:
         super().__init__()
         self.model = model
-        self.loss = lambda: loss(model)  # hidden in a function: a loss may be a module too
+        self.loss = lambda: loss(model)  # wrapped, so that a loss that is a module adds no parameters here
 
     def forward(self) -> Tensor:
         return self.loss()
 
 
 class Objective:
-    """``loss(subject)``, with the parameter ``name`` of a model, or a lone tensor, as the variable."""
+    """`loss(subject)`, with the parameter `name` of a model, or a lone tensor, as the variable."""
 
     def __init__(self, subject: Module | Tensor, loss: Loss, name: str, seed: int) -> None:
         self.subject, self.loss, self.name, self.seed = subject, loss, name, seed
@@ -80,7 +80,7 @@ def objectives(
     seed: int,
     default: Callable[[Module], list[str]],
 ) -> list[Objective]:
-    """One for each weight to check: the one that ``weight`` means, or else those that ``default`` names."""
+    """An objective for the weight that `weight` names or, without that, for each that `default` lists."""
     if not isinstance(subject, Module | Tensor):
         raise TypeError(f"the first argument is a {type(subject).__name__}: give a model or a tensor")
     if not callable(loss):

@@ -24,13 +24,14 @@ def first_point(probe: Probe, shape: tuple[int, ...], dtype: torch.dtype, device
 
 
 def points_around(probe: Probe, x: Tensor) -> list[Tensor]:
-    """``x``, a point a step away, and the negative of that, as far as they are on the manifold.
+    """The points to check at: `x`, a point one step away, and its negative, if those are on the manifold.
 
-    A drawn point is seldom generic. At an orthonormal one, all of a quotient's metrics agree; at one
-    that came from a QR, a QR without its sign fix is right. The other two points undo that.
+    A drawn point is special, and can hide a fault. At an orthonormal point, all of a quotient's metrics
+    agree. At a point that came from a QR, a retraction that forgets to fix the QR's signs looks right. The
+    other two points are not special in these ways.
     """
     points = [x]
-    with contextlib.suppress(FaultError, SkipError):  # the checks of the faulty method report it
+    with contextlib.suppress(FaultError, SkipError):  # a faulty method is reported by its own check
         y = probe.call("retr", x, probe.step(x))
         if probe.off_manifold(y).residual <= probe.tolerance:
             points.append(y)
@@ -47,7 +48,8 @@ def _has_negative(probe: Probe, x: Tensor) -> bool:
     def accepts(y: Tensor) -> bool:
         return probe.attempt("check_point_on_manifold", y, atol=probe.tolerance, rtol=probe.tolerance)
 
-    # A `projx` by that same QR sends −x to x. Then believe the manifold's own test, unless it is a stub.
+    # A `projx` that forgets to fix the QR's signs sends −x to x. In that case, trust the manifold's own test,
+    # unless it accepts everything.
     return gap(probe.call("projx", -x), x) <= probe.tolerance and accepts(-x) and not accepts(-2 * x)
 
 

@@ -1,4 +1,4 @@
-"""A manifold under test: guarded calls of its methods, vectors to try, and distances from its spaces."""
+"""Wraps the manifold under test: it calls the manifold's methods safely, and draws vectors to try them on."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -56,7 +56,7 @@ class Probe:
             raise FaultError(f"`{method}` raised {describe(error)}") from error
 
     def call(self, method: str, x: Tensor, *args: Tensor) -> Tensor:
-        """A method that answers with a point or a vector."""
+        """Call a method that returns a point or a vector, and check its result."""
         return checked(method, self.attempt(method, x, *args), x)
 
     def inner(self, x: Tensor, *vectors: Tensor) -> float:
@@ -87,7 +87,10 @@ class Probe:
         return u / (2 * max(1 / (size(x) or 1.0), math.sqrt(abs(self.inner(x, u, u)))))
 
     def off_manifold(self, x: Tensor) -> Measure:
-        """By the manifold's own test and by `projx`, as either may be a stub that accepts anything."""
+        """How far `x` is from the manifold, by the manifold's own test and by `projx`.
+
+        Both are asked, because either may be a stub that accepts anything.
+        """
         own = self._least_tolerance("check_point_on_manifold", x)
         moved = gap(self.call("projx", x), x)
         if moved <= own.residual:
@@ -95,7 +98,10 @@ class Probe:
         return Measure(moved, "`projx` moves the point" if moved > self.tolerance else "")
 
     def off_tangent(self, x: Tensor, u: Tensor) -> Measure:
-        """Likewise for a vector of length about 1; `proju` has a say only if it is a projection."""
+        """How far `u`, of length about 1, is from the tangent space, by the manifold's test and by `proju`.
+
+        `proju` counts only if it really is a projection.
+        """
         own = self._least_tolerance("check_vector_on_tangent", x, u, ok_point=True)
         projected = self.call("proju", x, u)
         moved = size(projected - u)
@@ -104,7 +110,7 @@ class Probe:
         return Measure(moved, "`proju` moves the vector" if moved > self.tolerance else "")
 
     def _least_tolerance(self, method: str, x: Tensor, *vector: Tensor, **options: bool) -> Measure:
-        """geoopt's tests say only yes or no, so bisect for the tolerance at which they turn."""
+        """The least tolerance at which a geoopt test passes. It says only yes or no, so this bisects."""
 
         def verdict(tolerance: float) -> tuple[bool, str | None]:
             return self.attempt(method, x, *vector, explain=True, atol=tolerance, rtol=tolerance, **options)
@@ -131,6 +137,6 @@ def checked(method: str, result: Any, like: Tensor) -> Tensor:
 
 
 def name_of(manifold: geoopt.Manifold) -> str:
-    """geoopt's own repr fails for a manifold that sets no ``name``."""
+    """The manifold's name and options. geoopt's own repr fails for a manifold that sets no `name`."""
     name, options = manifold.name or type(manifold).__name__, manifold.extra_repr()
     return f"{name}({options})" if options else name

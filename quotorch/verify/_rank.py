@@ -1,8 +1,8 @@
-"""The projection's rank, against a dimension that owes nothing to the projection.
+"""Compares the rank of `proju` with the manifold's dimension, which is found without `proju`.
 
-`projx` maps the ambient space onto the manifold, so its derivative's rank is the manifold's
-dimension. A quotient's is less by that of an orbit. Small points get both ranks counted; large
-ones get a search for a direction that only one of the two maps keeps.
+`projx` maps the ambient space onto the manifold, so the rank of its derivative is the manifold's dimension.
+For a quotient, the dimension of an orbit is subtracted. At a small point, both ranks are counted. At a large
+one, power iteration searches for a direction that only one of the two maps keeps.
 """
 
 import math
@@ -18,9 +18,10 @@ from quotorch.verify._check import Measure, UndecidedError
 from quotorch.verify._group import Action, Layout, orbit_direction
 from quotorch.verify._probe import Probe, dot, noise_like, size
 
-# The Jacobians are dense: a call for each entry of a point, and a cubic decomposition.
+# Up to this many entries, build the Jacobians. That takes a call for each entry, and a decomposition of cubic
+# cost.
 _MOST_DENSE = 1024
-# An exact trace takes a call for each entry too, but no matrix.
+# Up to this many entries, compute the trace exactly. That takes a call for each entry too, but no matrix.
 _MOST_TRACED = 8192
 _TRACE_SAMPLES = 256
 _MOST_ORBIT_ENTRIES = 2**24
@@ -32,11 +33,12 @@ Linear = Callable[[Tensor], Tensor]
 def projection_rank(
     probe: Probe, x: Tensor, *, action: Action | None, layout: Layout, dimension: int | None
 ) -> Measure:
-    """At the first point of a batch. A complex entry counts as two real ones."""
+    """Check the rank at the first point of a batch. A complex entry counts as two real ones."""
     ndim = probe.manifold.ndim
     entries = x.numel() if ndim is None else math.prod(x.shape[x.dim() - ndim :])
     if dimension is None and action is None and layout.is_quotient:
-        # `proj_vertical` may well be u − proju(u), and so would excuse any `proju`.
+        # `proj_vertical` cannot tell the dimension: it may be defined as u − proju(u), and then agrees with
+        # any `proju`.
         raise UndecidedError("the dimension of the orbits is unknown: give group= or dimension=")
     entries *= 2 if x.is_complex() else 1
     h = (size(_numbers(x)[:entries]) or 1.0) * torch.finfo(x.dtype).eps ** 0.4
@@ -91,9 +93,9 @@ def _without_jacobians(
 
 
 def _escape(u: Tensor, keep: Linear, defect: Linear) -> float:
-    """The largest ``defect`` of a unit vector that ``keep`` keeps: about 1 or about 0.
+    """Search the unit vectors that `keep` keeps for the largest `defect`. The result is about 1 or about 0.
 
-    A random vector has little of any one direction, so power iteration enlarges that part.
+    A random vector has only a little of any one direction, so power iteration enlarges that part.
     """
     most = 0.0
     for _ in range(_POWER_STEPS):
@@ -107,7 +109,10 @@ def _escape(u: Tensor, keep: Linear, defect: Linear) -> float:
 
 
 def _trace(project: Linear, x: Tensor, entries: int) -> tuple[int, int]:
-    """A projection's rank is its trace. With it comes a margin: 0, or six standard errors (Hutchinson)."""
+    """A projection's rank, which is its trace, and the margin of error.
+
+    The margin is 0 for an exact trace, and six standard errors for Hutchinson's estimate.
+    """
     if entries <= _MOST_TRACED:
         return round(sum(float(_numbers(project(_unit(x, index)))[index]) for index in range(entries))), 0
     signs = (_padded(_numbers(noise_like(x))[:entries].sign(), x) for _ in range(_TRACE_SAMPLES))

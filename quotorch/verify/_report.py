@@ -12,11 +12,15 @@ from quotorch.verify._check import Check
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Checks and their verdicts. It prints as a table, and ``report[name]`` is one row.
+    """The verdicts of some checks. It prints as a table, and is true if it `passed`.
 
-    A row has ``name``, ``residual``, ``tolerance``, ``note`` and a ``verdict``, which is
-    ``"passed"``, ``"failed"`` or ``"skipped"``. A skipped row is ``undecided`` if its check
-    applies but cannot tell right from wrong.
+    `report[name]` is one row. A row has a `name`, a `residual`, a `tolerance`, a `note` and a `verdict`,
+    which is `"passed"`, `"failed"` or `"skipped"`. A skipped row is also `undecided` if its check applies,
+    but could not tell right from wrong.
+
+    Attributes:
+        title: What was checked.
+        checks: The rows, in order.
     """
 
     title: str
@@ -24,7 +28,7 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """No check failed or was undecided, and at least one ran."""
+        """Whether at least one check ran, and none failed or was undecided."""
         if any(check.undecided for check in self.checks):
             return False
         return {check.verdict for check in self.checks} - {"skipped"} == {"passed"}
@@ -35,13 +39,22 @@ class Report:
         return [check.name for check in self.checks if check.verdict == "failed"]
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Save the Taylor errors against the step length, in the format that the name's ending gives."""
+        """Save a plot of each Taylor test's error against the step length.
+
+        Args:
+            path: The file to write. Its ending, such as `.png`, chooses the format.
+        """
         from quotorch.verify._plot import save_slopes
 
         save_slopes([self], path)
 
     def as_dict(self) -> dict[str, Any]:
-        """Plain data for JSON, which has no NaN or infinity: such a residual is None."""
+        """Convert the report to plain data for JSON.
+
+        Returns:
+            The `title`, `passed` and the `checks`. A residual that is not finite becomes None, as JSON has no
+                NaN or infinity.
+        """
         rows = [
             {
                 "name": check.name,
@@ -56,7 +69,7 @@ class Report:
         return {"title": self.title, "passed": self.passed, "checks": rows}
 
     def __bool__(self) -> bool:
-        return self.passed  # or `assert report` could never fail
+        return self.passed  # without this, `assert report` could never fail
 
     def __getitem__(self, name: str) -> Check:
         for check in self.checks:

@@ -14,7 +14,7 @@ _CLEAR = 20
 
 @dataclass(frozen=True)
 class Curve:
-    """Errors at falling step lengths. ``slope`` is None if they never rise above rounding."""
+    """The errors at falling step lengths. `slope` is None if they never rise above rounding."""
 
     steps: tuple[float, ...]
     errors: tuple[float, ...]
@@ -24,14 +24,15 @@ class Curve:
 
 
 def rounding_noise(error: Callable[[float], float], last_digit: float) -> float:
-    """The error at steps that only change the point's last digits."""
+    """Estimate the rounding noise, as the error at steps that change only the point's last digits."""
     return max(error(last_digit * factor) for factor in (1, 2, 4))
 
 
 def taylor_curve(error: Callable[[float], float], *, expected: int, noise: float, slack: float) -> Curve:
-    """Fit the last decade of steps above the noise, where the lowest wrong term rules.
+    """Measure the error at ever shorter steps t, and fit its slope on log scales.
 
-    Errors under ``slack``·t count as noise too: the first derivative is then right within tolerance.
+    The fit uses the last decade of steps above the noise, where the error's term of lowest order dominates.
+    Errors under slack·t count as noise too, because the first derivative is then right within tolerance.
     """
     steps: list[float] = []
     errors: list[float] = []

@@ -1,4 +1,4 @@
-"""Running users' code reproducibly, and leaving no trace in the global random state."""
+"""Runs the user's code reproducibly, and leaves the global random state as it was."""
 
 import contextlib
 import random
@@ -12,7 +12,7 @@ from quotorch._precision import no_autocast
 
 @contextlib.contextmanager
 def seeded(seed: int, *devices: torch.device) -> Iterator[None]:
-    """Seed Python, NumPy, and torch on the CPU and on ``devices``; turn autocast off; then undo it all."""
+    """Seed Python, NumPy, and torch on the CPU and on `devices`; turn autocast off; then undo it all."""
     with contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())

@@ -1,6 +1,6 @@
 """Checks of what the optimizers call: a manifold's `stepper`, or else its `component_inner`.
 
-They use the stepper as an update does, so it may leave a vector unprojected until `project_`.
+They use a stepper just as the optimizers do, so it may leave a vector unprojected until `project_`.
 """
 
 import contextlib
@@ -60,7 +60,7 @@ def _gradients(probe: Probe, x: Tensor) -> Iterator[Measure]:
             if not torch.equal(given, euclidean):
                 raise FaultError("`gradient` writes into its argument, which is a parameter's `.grad`")
             found, plain = _projected(stepper, x, raw), probe.call(method, x, euclidean)
-            # Decay may go through the metric, or round it.
+            # A stepper may apply the metric to the decay term, or only project it.
             defect = min(gap(found, plain + decay * probe.call(way, x, x)) for way in {method, "proju"})
             note = f"`project_` of `gradient`{' with decay' if decay else ''} differs from `{method}`"
             yield _noted(probe, defect, note)
@@ -71,12 +71,16 @@ def stepper_free_gradient(probe: Probe, x: Tensor) -> Measure:
 
 
 def _free_gradients(probe: Probe, x: Tensor) -> Iterator[Measure]:
-    """v solves g(v, w) + η⟨v, w⟩ = ⟨∇, w⟩ for every ambient w. η is zero, or the exact gradient's length."""
+    """The free gradient v must solve g(v, w) + η⟨v, w⟩ = ⟨∇, w⟩ for every ambient w.
+
+    The damping η is either zero, or the length of the exact gradient.
+    """
     if not has_free_gradient(probe.attempt("stepper", x)):
         raise SkipError("no `free_gradient`: the optimizers project their steps")
     noise = noise_like(x) * (size(x) or 1.0)
     for scale in (1.0, 1e-3):
-        euclidean = scale * (noise - Layout(None).along_orbit(x, noise))  # as an invariant loss has it
+        # An invariant loss has no gradient along the orbit.
+        euclidean = scale * (noise - Layout(None).along_orbit(x, noise))
         given = _laid_like(x, euclidean)
         plain, decayed = (
             checked("free_gradient", probe.attempt("stepper", x).free_gradient(given, decay=decay), x).clone()
@@ -100,9 +104,10 @@ def stepper_move(probe: Probe, x: Tensor) -> Measure:
 
 def _moves(probe: Probe, x: Tensor) -> Iterator[Measure]:
     u, v = probe.step(x), probe.tangent(x)
-    # Between the two: by the point's size a large matrix hides a wrong step, by the step's it shows rounding.
+    # Divide errors by the geometric mean of the point's size and the step's. The point's alone would hide a
+    # wrong step of a large matrix, and the step's alone would show mere rounding.
     scale = math.sqrt(max(size(x), size(u)) * size(u))
-    # A rate is a number or a tensor, and momentum is both the direction and a carried vector.
+    # Try the length as a number and as a tensor. Momentum is both the direction and a carried vector.
     for length, carries in ((-1.0, False), (-0.05, True), (x.real.new_tensor(-0.8), True)):
         y, direction, step = x.clone(), _laid_like(x, u), length * u
         carried = [direction, _laid_like(x, v)] if carries else []
@@ -131,7 +136,7 @@ def component_inner(probe: Probe, x: Tensor) -> Measure:
 
 
 def _second_moment(method: str, square: Callable[[Tensor], Tensor], u: Tensor) -> Measure:
-    """Adaptive methods divide u by its root, so it is positive where u is not zero, and quadratic."""
+    """Check that a second moment is quadratic, and positive where u is not zero: Adam divides by its root."""
     once, scaled = (checked(method, square(factor * u).expand_as(u), u.real) for factor in (1, -3))
     if (once < 0).any() or (once[u.abs() > 1e-3 * u.abs().max()] == 0).any():
         return Measure(math.inf, f"`{method}` gives {float(once.min()):.1e} for a unit vector")

@@ -49,7 +49,7 @@ def metric_positivity(probe: Probe, x: Tensor) -> Measure:
 
 
 def _lowered(probe: Probe, x: Tensor, u: Tensor) -> Tensor:
-    """The direction of g(u, ·) in the ambient space; ``u`` itself if autograd cannot tell."""
+    """The direction of g(u, ·) in the ambient space; `u` itself if autograd cannot tell."""
     with torch.enable_grad():
         v = u.clone().requires_grad_()
         try:
@@ -65,7 +65,10 @@ def projection_idempotence(probe: Probe, x: Tensor) -> Measure:
 
 
 def projection_self_adjointness(probe: Probe, x: Tensor) -> Measure:
-    """g(Pu, v) = g(u, Pv). A metric need not extend off the tangent space, so the dot product may serve."""
+    """Check g(Pu, v) = g(u, Pv).
+
+    A metric need not be defined off the tangent space, so the same identity in the dot product passes too.
+    """
     us = [u + noise_like(x) / 2 for u in tangents(probe, x)]
     projected = [probe.call("proju", x, u) for u in us]
     in_metric = gap(pairings(probe.metric(x), projected, us), pairings(probe.metric(x), us, projected))

@@ -1,8 +1,7 @@
-"""The geometry that a solver needs at one point, from a manifold's own fast path or from geoopt's interface.
+"""Chooses the `Chart` for a point: the manifold's own, or else one built on geoopt's interface.
 
-Everything is in the ambient space's coordinates. A *covector*, such as the Euclidean gradient, acts on a
-tangent vector by the plain dot product, whatever the metric. The metric enters only as a preconditioner,
-which turns covectors into vectors. So one solver serves every manifold, and nothing is transported.
+A chart works in the ambient space's coordinates, with the metric as a preconditioner. So one solver serves
+every manifold, and no vector is ever transported.
 """
 
 import geoopt
@@ -14,11 +13,11 @@ from quotorch._protocols import Chart, has_chart
 
 
 class GeooptChart:
-    """Any geoopt manifold. Its methods get copies, as some write into their arguments.
+    """A `Chart` for any geoopt manifold. Its methods are given copies, as some write into their arguments.
 
     With Π for `proju`, the differential is Πᵀ∇, and the Hessian is its derivative. That is the Riemannian
-    Hessian where the metric is the embedding's. Under any other metric it differs by a multiple of the
-    gradient, so Newton's steps converge as fast.
+    Hessian if the metric is the ambient dot product. Under any other metric it differs from that by a
+    multiple of the gradient, so Newton's steps converge as fast.
     """
 
     preconditions = True
@@ -49,7 +48,10 @@ class GeooptChart:
         return self._felt(euclidean_product)
 
     def _felt(self, covector: Tensor) -> Tensor:
-        """Πᵀ of it. That is not Π where the projection is oblique, as on the hyperboloid."""
+        """Apply Πᵀ to a covector.
+
+        Πᵀ differs from Π where the projection is oblique, as on the hyperboloid.
+        """
         with torch.enable_grad():
             u = torch.zeros_like(self.x, requires_grad=True)
             return torch.autograd.grad(self.manifold.proju(self.x.clone(), u.clone()), u, covector)[0]
@@ -66,9 +68,10 @@ def chart_at(
 
 
 def with_true_retraction(manifold: geoopt.Manifold | None) -> geoopt.Manifold | None:
-    """The same set of points, where geoopt's `retr` does not start along its vector, as line searches need.
+    """Replace a geoopt manifold whose `retr` does not start along the given vector, as line searches need.
 
-    `Scaled` divides a step by its scale, and `CanonicalStiefel` doubles a part of it.
+    `Scaled` divides a step by its scale, and `CanonicalStiefel` doubles a part of it. Each is replaced by a
+    manifold with the same points.
     """
     while isinstance(manifold, geoopt.Scaled):
         manifold = manifold.base

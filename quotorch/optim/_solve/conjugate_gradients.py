@@ -10,7 +10,7 @@ class ConjugateGradients:
     patience = 60
 
     def __init__(self) -> None:
-        self.last: tuple[Step, Tensor] | None = None  # with the differential at its start
+        self.last: tuple[Step, Tensor] | None = None  # the last step, and the differential at its start
 
     def step(self, at: Iterate) -> Iterate | None:
         found = None if self.last is None else self._conjugate_step(at, *self.last)

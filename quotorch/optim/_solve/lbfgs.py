@@ -19,7 +19,10 @@ from quotorch.optim._solve.variables import Space
 
 
 class _Rows:
-    """S or Y. Products go through one buffer that NumPy shares, and rows not yet written are zero."""
+    """The matrix S or Y. Rows not yet written are zero.
+
+    Its products pass through one buffer, whose memory NumPy shares.
+    """
 
     def __init__(self, space: Space, count: int) -> None:
         self.matrix = torch.zeros(count, sum(space.sizes), dtype=space.dtype, device=space.device)
@@ -47,7 +50,7 @@ class LBFGS:
 
     def __init__(self, space: Space, memory: int) -> None:
         self.steps, self.changes = _Rows(space, memory), _Rows(space, memory)
-        self.inverse = np.zeros((memory, memory))  # R⁻¹, in the order of the rows, which form a ring
+        self.inverse = np.zeros((memory, memory))  # R⁻¹, in the order of the rows, which are reused in a ring
         self.curvatures, self.slopes = np.zeros((2, memory))  # D and Sg
         self.scale = 1.0  # γ
         self.stored = 0
@@ -73,7 +76,7 @@ class LBFGS:
 
     @np.errstate(all="ignore")  # an overflow gives a direction that the line search refuses
     def _direction(self, at: Iterate) -> Tensor:
-        """−Hg."""
+        """The quasi-Newton direction −Hg."""
         a = self.inverse @ self.slopes
         r = at.precondition(self.changes.added_to(at.differential, -a, self.scale))
         return self.steps.added_to(r, (self.curvatures * a - self.changes.times(r)) @ self.inverse, -1.0)
@@ -94,7 +97,8 @@ class LBFGS:
             self._forget()
             return
         before, self.slopes = self.slopes, self.steps.times(end.differential)
-        # R loses its first row and column, and so does R⁻¹. Then each gains a last column: R's is Sy.
+        # Dropping the oldest pair removes R's first row and column, and so R⁻¹'s too. The new pair then adds
+        # a last column to each. R's is Sy, where y is the new change of the gradient.
         self.inverse[row] = self.inverse[:, row] = 0
         self.inverse[:, row] = self.inverse @ (before - self.slopes) / curvature
         self.inverse[row, row] = 1 / curvature

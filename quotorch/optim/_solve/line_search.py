@@ -1,7 +1,7 @@
-"""A step that meets Wolfe's conditions, by bracketing and interpolation (Nocedal and Wright, 2006, ch. 3).
+"""Finds a step that meets Wolfe's conditions, by bracketing and interpolation (Nocedal and Wright, 2006).
 
-Near a minimum, rounding hides the fall of the cost long before it hides the slope. There a step may
-raise the cost by its rounding error, and the slopes alone judge it (Hager and Zhang, 2005).
+Near a minimum, rounding hides the fall of the cost long before it hides the slope. So there a step is judged
+by the slopes alone, and may raise the cost by its rounding error (Hager and Zhang, 2005).
 """
 
 import math
@@ -11,9 +11,10 @@ from torch import Tensor
 
 from quotorch.optim._solve.problem import Iterate
 
-_DECREASE = 1e-4  # the share of the fall that the first slope predicts, which a step must achieve
+_DECREASE = 1e-4  # a step must achieve this share of the fall that the first slope predicts
 _MOST_TRIALS = 40
-# Far from the start, the curve of a retraction no longer runs along the direction, and slopes mislead.
+# Refining stops early: far from the start, a retraction's curve no longer runs along the direction, so slopes
+# mislead.
 _MOST_REFINEMENTS = 6
 
 
@@ -32,11 +33,13 @@ class Step(NamedTuple):
 
 
 def search(start: Iterate, direction: Tensor, length: float, *, flatness: float) -> Step | None:
-    """A step along ``direction``, or None if none lowers the cost.
+    """Find a step along a direction, or return None if no step lowers the cost.
 
     Args:
-        length: the first one to try.
-        flatness: the share of the first slope that may be left, of either sign, at the step's end.
+        start: Where the step starts.
+        direction: A tangent vector along which the cost falls.
+        length: The first length to try.
+        flatness: The share of the first slope that may be left, of either sign, at the step's end.
     """
     first = low = _Trial(0.0, start.value, start.slope(direction))
     if not -math.inf < first.slope < 0:
@@ -74,16 +77,19 @@ def search(start: Iterate, direction: Tensor, length: float, *, flatness: float)
 
 
 def _beyond(first: _Trial, low: _Trial) -> float:
-    """Where the slope would vanish if it went on as it has, within bounds."""
+    """A longer step to try, within bounds: where the slope would reach zero at its present rate."""
     rise = low.slope - first.slope
     factor = -first.slope / rise if rise > 0 else math.inf
     return low.length * min(max(factor, 1.1), 10.0)
 
 
 def _between(low: _Trial, high: _Trial, noise: float) -> float:
-    """The minimum of a cubic through both ends, or of a parabola by their slopes if the values are noise."""
+    """A length to try between two ends: the minimum of the cubic through their values and slopes.
+
+    If the values differ only by rounding, it is the minimum of the parabola with their slopes.
+    """
     width, rise = high.length - low.length, high.value - low.value
-    share = 0.25  # towards a cost that is not finite
+    share = 0.25  # used if the cost at the far end is not finite
     if math.isfinite(rise) and abs(rise) <= 10 * noise:
         share = low.slope / (low.slope - high.slope) if high.slope > 0 else 0.5
     elif math.isfinite(rise):

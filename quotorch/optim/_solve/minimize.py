@@ -23,7 +23,7 @@ from quotorch.optim._solve.variables import Parameters, variables_of
 
 
 class Solver(Protocol):
-    patience: int  # the steps that it may take without a clear gain
+    patience: int  # how many steps it may take without clear progress
 
     def step(self, at: Iterate) -> Iterate | None:
         """The next iterate, or None if it finds no better one."""
@@ -40,29 +40,30 @@ def minimize(
     callback: Callable[[Iteration], bool | None] | None = None,
     progress: bool = False,
 ) -> Result:
-    """Move ``params`` in place to a local minimum of ``cost``, each on its own manifold.
+    """Move parameters in place to a local minimum of a cost, each on its own manifold.
 
-    If the cost raises an exception, or Ctrl-C is pressed, the parameters are left at the best point so
-    far, and the exception goes on. ``.grad`` is neither read nor changed.
+    If the cost raises an exception, or Ctrl-C is pressed, the parameters are left at the best point so far,
+    and the exception is raised again. `.grad` is neither read nor changed.
 
     Args:
-        cost: takes no arguments, and returns a real scalar tensor computed from the parameters. It must
-            give the same value at the same point, and must not call ``backward``.
-        params: a tensor, or any mix of manifold and plain parameters, such as ``model.parameters()``.
-            Those that require no gradient stay as they are. One that is off its manifold starts from the
-            nearest point on it.
-        method: ``"lbfgs"``, ``"cg"`` (conjugate gradients) or ``"trust-region"``, which uses second
-            derivatives.
-        tolerance: the norm of the Riemannian gradient at which the problem counts as solved.
-        max_iterations: the most steps to take.
-        memory: how many past steps L-BFGS keeps. Each takes twice the parameters' memory.
-        callback: is called after each step with its entry of the history, while the parameters hold that
-            step's point. It returns True to stop. What it writes into the parameters is undone.
-        progress: show a progress bar on stderr.
+        cost: A function of no arguments that computes a real scalar tensor from the parameters. It must give
+            the same value at the same point, and must not call `backward`.
+        params: A tensor, or any mix of manifold and plain parameters, such as `model.parameters()`. Those
+            that require no gradient stay as they are. One that is off its manifold starts from the nearest
+            point on it.
+        method: `"lbfgs"`, `"cg"` (conjugate gradients) or `"trust-region"`, which uses second derivatives.
+        tolerance: The norm of the Riemannian gradient at which the problem counts as solved.
+        max_iterations: The most steps to take.
+        memory: How many past steps L-BFGS keeps. Each takes twice the parameters' memory.
+        callback: A function that is called after each step with that step's entry of the history, while the
+            parameters hold that step's point. It returns True to stop. Anything that it writes into the
+            parameters is undone.
+        progress: Show a progress bar on stderr.
 
     Returns:
-        A result with ``converged``, ``value``, ``gradient_norm``, ``iterations``, ``evaluations``, the
-        ``status`` and ``reason`` of the stop, and the ``history``.
+        A result with `converged`, the cost's `value`, the `gradient_norm`, and the counts of `iterations` and
+            `evaluations`. Its `status` tells programs why it stopped, and its `reason` tells people. Its
+            `history` has an entry for the start and for each step.
     """
     if not callable(cost):
         raise TypeError(f"cost is a {type(cost).__name__}: give a function, such as `lambda: loss(x)`")
@@ -95,7 +96,7 @@ def minimize(
 
 
 class _Run:
-    """A solver's way from the start, with its history."""
+    """One run of a solver: its current iterate, and the history that led there."""
 
     def __init__(self, problem: Problem, new_solver: Callable[[], Solver]) -> None:
         self.problem, self.new_solver = problem, new_solver
@@ -115,7 +116,8 @@ class _Run:
             return "unbounded"
         end = None if self.progress.is_exhausted(at, self.solver.patience) else self.solver.step(at)
         if end is None and self.first_noise > 10 * at.noise:
-            # A cost near zero may be a difference of large terms, and round as it did at the start.
+            # Try again with more allowance for rounding. A cost near zero may be a difference of large terms,
+            # and so have as large an error as it had at the start.
             problem.least_noise = self.first_noise
             self.solver, self.progress = self.new_solver(), Progress(at)
             end = self.solver.step(at)
@@ -130,7 +132,8 @@ class _Run:
         with torch.enable_grad():
             answer: object = callback(self.history[-1])
         self.problem.forget_parameters()
-        # Only a truth value stops: `lambda step: file.write(...)` returns a count.
+        # Only True itself stops the run, because a callback like `lambda step: file.write(...)` returns a
+        # count.
         answer = answer.item() if isinstance(answer, Tensor | np.generic) and answer.ndim == 0 else answer
         return answer is True
 
@@ -160,7 +163,7 @@ def _solving(problem: Problem) -> Iterator[None]:
     if torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
         problem.note_precision(dtype)
-        # The cache would keep the weights of the first call.
+        # Autocast's cache would go on using the weights of the first call.
         torch.clear_autocast_cache()
         problem.cost = torch.autocast(device.type, dtype, cache_enabled=False)(problem.cost)
     with torch.inference_mode(False), torch.no_grad(), no_autocast(device):

@@ -16,7 +16,10 @@ _ROUNDINGS = 8  # the error of a cost, in units of ε times the size of its term
 
 
 class Iterate:
-    """A point of every variable, with the cost and its derivatives there. Vectors are joined by `Space`."""
+    """A point for each variable, with the cost and its derivatives there.
+
+    Its methods take and return the long vectors that `Space` makes of all variables together.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,10 @@ class Iterate:
 
     @cached_property
     def gradient_rounding(self) -> float:
-        """The share of `differential` that is rounding error, as it is what projection leaves of ∇."""
+        """The share of `differential` that is rounding error.
+
+        That is large when projection removes nearly all of the Euclidean gradient.
+        """
         return (
             4 * self.problem.eps * math.hypot(*map(norm, self.euclidean)) / (norm(self.differential) or 1.0)
         )
@@ -108,7 +114,8 @@ class Iterate:
 
     def hessian(self, u: Tensor) -> Tensor:
         """The Hessian's product with a tangent vector, as a covector."""
-        if self.problem.graph_at is not self.points:  # moving the parameters spoiled the graph
+        # The parameters have moved since, which invalidated the graph.
+        if self.problem.graph_at is not self.points:
             self.gradients = self.problem.differentiate(self.problem.call(self.points), self.points)
         vectors = self.space.split(u)
         products = self.problem.euclidean_hessian(self.gradients, vectors)
@@ -117,9 +124,9 @@ class Iterate:
 
 
 class Problem:
-    """It writes points into the parameters to call the cost, and remembers the best one.
+    """Evaluates the cost at given points by writing them into the parameters, and remembers the best one.
 
-    Call its methods without grad mode. ``second_order`` keeps the graph that `Iterate.hessian` needs.
+    Call its methods with grad mode off. `second_order` keeps the graph that `Iterate.hessian` needs.
     """
 
     def __init__(self, cost: Callable[[], Any], variables: list[Variable], *, second_order: bool) -> None:
@@ -141,11 +148,11 @@ class Problem:
         return torch.finfo(self.narrowest).eps
 
     def note_precision(self, dtype: torch.dtype) -> None:
-        """Some part of the cost is computed in this dtype."""
+        """Record that some part of the cost is computed in this dtype."""
         self.narrowest = min(self.narrowest, dtype, key=_digits)
 
     def forget_parameters(self) -> None:
-        """They may no longer hold the last point that was written."""
+        """Record that the parameters may no longer hold the last point that was written."""
         self.held = self.graph_at = None
 
     def write(self, points: list[Tensor]) -> None:
@@ -177,7 +184,11 @@ class Problem:
     def differentiate(
         self, value: Tensor, points: list[Tensor], *, allow_unused: bool = True
     ) -> Sequence[Tensor]:
-        """Away from the start, a branch of the cost may leave a parameter out."""
+        """The gradient for each parameter.
+
+        With `allow_unused`, a parameter that the cost does not use gets zeros. That can happen after the
+        start, in another branch of the cost.
+        """
         gradients: Sequence[Tensor | None] = [None] * len(points)
         if value.requires_grad:
             gradients = torch.autograd.grad(
@@ -209,7 +220,7 @@ class Problem:
     def euclidean_hessian(self, gradients: Sequence[Tensor], vectors: list[Tensor]) -> list[Tensor]:
         outputs, weights = [], []
         for variable, gradient, u in zip(self.variables, gradients, vectors, strict=True):
-            if gradient.requires_grad:  # that of a linear cost is a constant
+            if gradient.requires_grad:  # a linear cost has a constant gradient, with no graph
                 outputs.append(gradient)
                 weights.append(variable.as_weight(u).to(gradient.dtype))
         if not outputs:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Iteration:
-    """The state after ``iteration`` steps, with the calls of the cost and the seconds taken so far."""
+    """The state after `iteration` steps, with the calls of the cost and the seconds taken so far."""
 
     iteration: int
     value: float
@@ -19,13 +19,13 @@ class Result:
     """Where `minimize` stopped, and why.
 
     Attributes:
-        converged: whether ``gradient_norm`` met the tolerance.
+        converged: whether `gradient_norm` met the tolerance.
         value: the cost at the point that the parameters now hold.
         gradient_norm: the length of the Riemannian gradient there.
         iterations: the steps taken.
         evaluations: the calls of the cost.
-        status: why it stopped, for programs: ``"converged"``, ``"iterations"``, ``"callback"``,
-            ``"precision"``, ``"unbounded"``, ``"non-finite"``, ``"noisy"`` or ``"stalled"``.
+        status: why it stopped, for programs: `"converged"`, `"iterations"`, `"callback"`,
+            `"precision"`, `"unbounded"`, `"non-finite"`, `"noisy"` or `"stalled"`.
         reason: why it stopped, as a sentence, with what to try next.
         history: an `Iteration` for the start and for each step.
     """

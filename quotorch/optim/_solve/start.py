@@ -1,4 +1,4 @@
-"""The first evaluation of a cost, which finds the mistakes that a solver would only stumble over."""
+"""The first evaluation of a cost. It checks for the usual mistakes, and explains them."""
 
 import math
 import warnings

@@ -1,4 +1,4 @@
-"""When a solver has stopped making progress, what is to blame, and how to say so."""
+"""Notices that a solver has stopped making progress, finds the cause, and puts it into words."""
 
 import torch
 
@@ -26,7 +26,7 @@ _REASONS = {
 
 
 class Progress:
-    """Counts the steps since the cost or the gradient's norm last set a clear record."""
+    """Counts the steps since the cost or the gradient's norm last fell clearly below its best so far."""
 
     def __init__(self, start: Iterate) -> None:
         self.value, self.gradient_norm = start.value, start.gradient_norm
@@ -34,7 +34,7 @@ class Progress:
 
     def is_exhausted(self, at: Iterate, patience: int) -> bool:
         self.idle, self.steps = self.idle + 1, self.steps + 1
-        patience = max(patience, self.steps // 5)  # a problem that is slow to solve is slow to set records
+        patience = max(patience, self.steps // 5)  # in a long run, progress comes less often too
         if at.gradient_norm < 0.9 * self.gradient_norm:
             self.gradient_norm, self.value, self.idle = at.gradient_norm, min(self.value, at.value), 0
         elif self.idle >= patience and at.value < self.value - at.rounding:
@@ -43,7 +43,7 @@ class Progress:
 
 
 def diagnose(at: Iterate, *, met_non_finite: bool) -> str:
-    """The status of a solver that cannot go on from ``at``."""
+    """The status of a solver that cannot go on from `at`."""
     problem = at.problem
     if abs(problem.call(at.points).item() - at.value) > at.noise:
         return "noisy"

@@ -46,8 +46,11 @@ class TrustRegion:
         return None
 
     def _solve_model(self, at: Iterate, radius: float) -> tuple[Tensor, float, float]:
-        """A step within the radius that lowers the quadratic model, its length, and the model's fall."""
-        # For a gradient of length one, so that no square leaves the dtype's range.
+        """Minimize the quadratic model within the radius.
+
+        Return the step, its length and the model's fall.
+        """
+        # Solve for a gradient scaled to length one, so that no square overflows or underflows.
         unit = at.steepness
         bound = (radius / unit) * (radius / unit)
         forcing = min(0.1, (at.gradient_norm / self.steepest) ** _FORCING)
@@ -80,7 +83,7 @@ class TrustRegion:
 
 
 def _fall(start: Iterate, end: Iterate, u: Tensor) -> float:
-    """By the two costs or, where rounding hides their difference, by the two slopes."""
+    """How much a step lowered the cost. Where rounding hides that, it is estimated from the two slopes."""
     slope, fall = end.slope(u), start.value - end.value
     if not math.isfinite(slope):
         start.problem.last_non_finite = start.problem.evaluations

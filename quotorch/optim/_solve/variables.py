@@ -50,13 +50,17 @@ class Variable:
             self.manifold.assert_check_point_on_manifold(x, atol=1e-3, rtol=1e-3)
         except (ValueError, RuntimeError) as error:
             raise ValueError(f"{self.name} cannot start on its manifold: {error}") from error
-        # The check lets float32's rounding pass. The first step would remove it, and so jump in cost.
+        # The check above allows an error as large as float32's rounding. Remove that by a step of length
+        # zero, or the first real step would, and the cost would jump.
         zero = torch.zeros_like(x)
         return chart_at(self.manifold, x, zero).retract(zero, 0.0)
 
 
 class Space:
-    """Joins the variables' vectors into one real vector, of the widest dtype and on the first's device."""
+    """Joins a vector for each variable into one long real vector, and splits that again.
+
+    The long vector has the widest of the variables' dtypes, and lies on the first one's device.
+    """
 
     def __init__(self, variables: Sequence[Variable]) -> None:
         self.variables = variables
@@ -70,7 +74,7 @@ class Space:
         )
 
     def join(self, vectors: Iterable[Tensor]) -> Tensor:
-        """With one variable, the result may share its argument's memory."""
+        """Join the vectors. With only one, the result may share its memory."""
         pieces = []
         for variable, vector in zip(self.variables, vectors, strict=True):
             weight = variable.as_weight(vector)
