@@ -62,6 +62,7 @@ def test_scores_equal_a_plain_loop_in_any_order(points, dtype, device, count, se
     assert ours(*split) == pytest.approx(looped(*split), abs=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("points", ["gaussian", "ties"])
 def test_long_rows_in_many_chunks(points, monkeypatch):
     monkeypatch.setattr(_ranking, "_CHUNK_ENTRIES", 50_000)
@@ -81,6 +82,7 @@ def test_scores_equal_pytorch_metric_learning():
     )
 
 
+@pytest.mark.slow
 def test_memory_is_chunked():
     with torch.profiler.profile(profile_memory=True) as profile:
         retrieval(torch.randn(12_000, 4), torch.arange(12_000) // 3)

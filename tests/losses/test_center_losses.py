@@ -1,15 +1,17 @@
 """LMNC and WLMNC."""
 
 import math
+import pickle
 
 import pytest
 import torch
 from safetensors.torch import load, load_file, save, save_file
 
 from quotorch.losses import LMNCLoss, WLMNCLoss
+from quotorch.losses._centers import Centers
 from quotorch.nn import PrototypicalNetwork, RelationNetwork
 from tests.helpers import close, orthonormal
-from tests.losses.test_losses import with_gradient
+from tests.losses.helpers import with_gradient
 
 TARGETS = torch.tensor([0, 2, 1, 1, 0, 2, 2])
 CLASSES = torch.tensor([40, 10, 20])
@@ -157,6 +159,17 @@ def test_a_fresh_loss_resumes_at_any_episode():
     assert same_state(unbroken.state_dict(), resumed.state_dict())
 
 
+@pytest.mark.parametrize("hooked", [True, False], ids=["of today", "without the load hook"])
+def test_an_unpickled_loss_loads_centres_of_any_shape(hooked, monkeypatch):
+    with monkeypatch.context() as patch:
+        if not hooked:
+            patch.setattr(Centers, "_resize_on_loading", lambda _: None)
+        stored = pickle.dumps(WLMNCLoss())
+    loss = pickle.loads(stored)
+    loss.load_state_dict(switched(torch.randn(20, 4)).state_dict())
+    assert loss.centers.shape == (5, 4)
+
+
 def run_rank(rank, folder):
     torch.set_num_threads(1)  # a fork has none of its parent's threads
     torch.distributed.init_process_group(
@@ -172,6 +185,7 @@ def run_rank(rank, folder):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_ranks_switch_together_and_pool_their_centres(tmp_path):
     torch.multiprocessing.start_processes(run_rank, (tmp_path,), nprocs=2, start_method="fork")
     states, loss = [load_file(tmp_path / rank) for rank in "01"], WLMNCLoss()

@@ -6,17 +6,11 @@ from pytorch_metric_learning import distances, losses, miners, reducers
 
 from quotorch.losses import NCALoss, TripletLoss, _triplet
 from tests.helpers import close, orthonormal
+from tests.losses.helpers import label_lists, with_gradient
 
 MININGS = ["semihard", "semihard-all", "hard", "all"]
 LOSSES = [*(TripletLoss(margin=1.0, mining=mining) for mining in MININGS), NCALoss()]
 SQUARED = distances.LpDistance(normalize_embeddings=False, power=2)
-label_lists = st.lists(st.sampled_from([-5, 0, 3, 2**40]), min_size=1, max_size=12)
-
-
-def with_gradient(loss, x, labels):
-    x = x.clone().requires_grad_()
-    value = loss(x, labels)
-    return value, torch.autograd.grad(value, x)[0]
 
 
 def looped_triplets(x, labels, margin, mining, most):

@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 from quotorch.losses import BinomialDevianceLoss, GraphConsistencyLoss, NPairLoss, SpanningTreeLoss
 from quotorch.losses._prim import grow_trees
 from tests.helpers import close, orthonormal
-from tests.losses.test_losses import label_lists, with_gradient
+from tests.losses.helpers import label_lists, with_gradient
 
 FORMS = ["matrix", "edges", "propagated"]
 

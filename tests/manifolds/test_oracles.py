@@ -97,6 +97,7 @@ def test_stiefel_projx_is_the_nearest_point():
     close(Stiefel().projx(x), scipy.linalg.polar(x.numpy())[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("manifold", MANIFOLDS)
 @pytest.mark.parametrize("shape", [(4, 2), (3, 3)])
 def test_forward_mode_and_second_derivatives_equal_finite_differences(manifold, shape):

@@ -4,7 +4,6 @@ import copy
 import io
 import math
 import pickle
-from dataclasses import dataclass
 
 import geoopt
 import numpy as np
@@ -19,39 +18,7 @@ from torch.optim.swa_utils import AveragedModel
 import quotorch as qt
 from quotorch.manifolds import Grassmann, SpecialOrthogonal, Stiefel, _qr
 from tests.helpers import OPTIMIZERS, cases, close, drift, wide
-
-
-@dataclass
-class Kind:
-    manifold: geoopt.Manifold
-    is_complex: bool = False
-
-    def dtype(self, real=torch.float64):
-        return real.to_complex() if self.is_complex else real
-
-    def shape(self, *shape):
-        return (*shape[:-1], shape[-2]) if isinstance(self.manifold, SpecialOrthogonal) else shape
-
-    def draw(self, *shape, dtype=torch.float64, device="cpu"):
-        """A point and two ambient vectors."""
-        options = {"dtype": self.dtype(dtype), "device": device}
-        x = self.manifold.random(self.shape(*shape), **options).as_subclass(torch.Tensor)
-        return x, *torch.randn(2, *x.shape, **options)
-
-    def layer(self, dtype=torch.float32, **options):
-        layer = torch.nn.Linear(*self.shape(7, 3), dtype=self.dtype(dtype), **options)
-        return qt.nn.constrain(layer, self.manifold)
-
-
-KINDS = {
-    "grassmann": Kind(Grassmann()),
-    "rotations": Kind(SpecialOrthogonal()),
-    "complex stiefel": Kind(Stiefel(), True),
-    "complex grassmann": Kind(Grassmann(), True),
-}
-CURVES = {f"complex {name}": Kind(Stiefel(retraction=name), True) for name in ("polar", "cayley")}
-each_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-each_retraction = pytest.mark.parametrize("kind", (KINDS | CURVES).values(), ids=KINDS | CURVES)
+from tests.manifolds.kinds import KINDS, each_kind, each_retraction
 
 
 @each_retraction
@@ -71,6 +38,7 @@ def test_properties(kind, dtype, device, case):
         assert drift(y) < 40 * torch.finfo(dtype).eps
 
 
+@pytest.mark.slow
 @each_retraction
 def test_verify_passes(kind, dtype):
     report = qt.verify.check_manifold(kind.manifold, kind.shape(2, 3, 2), dtype=kind.dtype(dtype), steps=5)
@@ -79,6 +47,7 @@ def test_verify_passes(kind, dtype):
     assert report["projection rank"].note.endswith(f"dimension {dimension[kind.is_complex]}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("manifold", [Stiefel(), Grassmann()], ids=str)
 def test_verify_counts_a_large_complex_rank_and_finds_a_missing_conjugate(manifold):
     assert qt.verify.check_manifold(manifold, (200, 3), dtype=torch.complex128, steps=1).passed
@@ -86,6 +55,7 @@ def test_verify_counts_a_large_complex_rank_and_finds_a_missing_conjugate(manifo
     assert "tangency" in qt.verify.check_manifold(wrong, (5, 2), dtype=torch.complex128, steps=1).failures
 
 
+@pytest.mark.slow
 @each_retraction
 def test_gradcheck(kind):
     manifold, (x, u, _) = kind.manifold, kind.draw(3, 2)
@@ -198,6 +168,7 @@ def trace_problem(kind, dtype=torch.float64, device="cpu"):
     return x, lambda: (x.conj() * (matrix @ x)).real.sum(), -3.0
 
 
+@pytest.mark.slow
 @each_kind
 @pytest.mark.parametrize("build", OPTIMIZERS)
 def test_the_stochastic_optimizers_reach_the_closed_form_and_stay_there(kind, build, device):
@@ -280,6 +251,7 @@ class TestInAModel:
         close(layers[2].weight, first.weight)
         assert drift(first.weight) < 1e-6
 
+    @pytest.mark.slow
     def test_the_compiled_and_the_branch_free_step_equal_the_eager_one(self, kind, monkeypatch):
         torch.compiler.reset()
         eager = kind.layer()
@@ -316,6 +288,7 @@ class TestInAModel:
         train([layer], ours)
         assert qt.verify.check_model(layer).passed
 
+    @pytest.mark.slow
     def test_5000_steps_do_not_drift_and_adams_is_about_as_long_as_torchs(self, kind):
         start, gradient, _ = kind.draw(64, 16, dtype=torch.float32)
         point, plain = (

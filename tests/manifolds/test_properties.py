@@ -59,6 +59,7 @@ class TestEveryManifold:
         u = manifold.proju(x, u)
         close((manifold.retr(x, 1e-6 * u) - manifold.retr(x, -1e-6 * u)) / 2e-6, u, 1e-8)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("condition", [1.0, 3.0], ids=["repeated-eigenvalues", "distinct"])
     def test_gradcheck(self, manifold, device, condition):
         x, u, v, _ = Case((2, 4, 3), 0).draw(manifold, torch.float64, device, condition)
@@ -86,6 +87,7 @@ class TestEveryManifold:
         y, moved = manifold.retr_transp(x, *manifold.proju(x, torch.randn(2, 300_000, 2) / 1000))
         manifold.assert_check_vector_on_tangent(y, moved)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("optimizer", [geoopt.optim.RiemannianSGD, geoopt.optim.RiemannianAdam])
     def test_geoopt_optimizers_find_the_principal_subspace(self, manifold, optimizer):
         target = torch.diag(torch.tensor([1.0, 1.0, 0, 0, 0, 0]))
@@ -158,6 +160,7 @@ class TestQuotient:
         assert manifold.egrad2rgrad(x, u).norm() <= 2 * u.norm() / torch.finfo(dtype).eps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("manifold", FRAMES)
 @pytest.mark.parametrize("length", [1e-3, 1.0, 30.0, 1e4])
 @for_all_shapes

@@ -152,6 +152,7 @@ def test_release_gives_stock_modules_and_leaves_the_model(trained, tmp_path):
     assert [name for name in names if "quotorch" in name or "geoopt" in name] == []
 
 
+@pytest.mark.slow
 def test_a_released_model_exports(trained, tmp_path):
     import onnxruntime
 

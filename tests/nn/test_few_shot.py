@@ -67,6 +67,7 @@ class TestEveryNetwork:
         assert network.classify(support, NAMES, queries) == nearest
         assert modes == [module.training for module in network.modules()]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("margin", [False, True], ids=["baseline", "lmnc"])
     def test_learns(self, build, margin):
         network, (images, labels) = build(), blobs(1, 16, 16, noise=0.7)

@@ -12,6 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 import quotorch as qt
 from tests.helpers import close, drift, model_drift, same_weights, small_batch, small_model
 
+pytestmark = pytest.mark.slow
+
 LOSS = qt.losses.TripletLoss(margin=1.0, mining="all")
 SHARES = [slice(0, 7), slice(7, 12)]  # unequal on purpose
 

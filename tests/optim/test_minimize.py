@@ -1,7 +1,6 @@
 """`minimize` finds what closed forms, SciPy and pymanopt find."""
 
 import itertools
-import math
 
 import geoopt
 import numpy as np
@@ -19,21 +18,15 @@ from quotorch.optim._solve.problem import Problem
 from quotorch.optim._solve.start import first_iterate
 from quotorch.optim._solve.variables import variables_of
 from tests.helpers import QUOTIENTS, close, conditioned, drift, orthonormal
-
-each_method = pytest.mark.parametrize("method", ["lbfgs", "cg", "trust-region"])
-
-
-def randn(*shape):
-    return torch.randn(*shape, dtype=torch.float64)
-
-
-def symmetric(n):
-    noise = randn(n, n)
-    return (noise + noise.T) / 2
-
-
-def point(manifold, *shape, dtype=torch.float64, device="cpu"):
-    return geoopt.ManifoldParameter(manifold.random(*shape, dtype=dtype, device=device))
+from tests.optim.problems import (
+    GEOOPTS,
+    each_method,
+    on_positive_matrices,
+    on_the_sphere,
+    point,
+    randn,
+    symmetric,
+)
 
 
 def solved(cost, params, method, tolerance=1e-9):
@@ -88,6 +81,7 @@ def test_the_best_low_rank_fit(manifold, method):
     close(x @ x.T, basis[:, :3] * values[:3] @ basis[:, :3].T, 1e-8)
 
 
+@pytest.mark.slow
 @each_method
 @pytest.mark.parametrize("rest", [0.0, -0.5], ids=["an exact fit", "with a residual"])
 @pytest.mark.parametrize("scale", [1e-6, 1.0, 1e6])
@@ -148,37 +142,6 @@ def test_a_cost_with_no_closed_form_equals_pymanopt(method):
     first = solved(lambda: cost(x), x, method).history[0]
     close(x, solver.run(problem, initial_point=start.numpy()).point, 1e-9)
     assert first.gradient_norm == pytest.approx(np.linalg.norm(problem.riemannian_gradient(start.numpy())))
-
-
-def on_the_sphere():
-    matrix, x = symmetric(12), geoopt.ManifoldParameter(orthonormal(12, 1)[:, 0], geoopt.Sphere())
-    return x, lambda: x @ matrix @ x, lambda: close(x @ matrix @ x, torch.linalg.eigvalsh(matrix)[0])
-
-
-def on_positive_matrices():
-    """The likeliest covariance of a Gaussian is the sample's."""
-    data = randn(50, 4) * torch.logspace(0, -1, 4)
-    sample = data.T @ data / 50
-    x = geoopt.ManifoldParameter(torch.eye(4).double(), geoopt.SymmetricPositiveDefinite())
-    return x, lambda: x.logdet() + torch.linalg.solve(x, sample).trace(), lambda: close(x, sample, 1e-8)
-
-
-def in_hyperbolic_space(manifold):
-    """The mean of three points is the centre about which they lie evenly."""
-    manifold, angles = manifold.double(), torch.arange(3).double() * 2 * math.pi / 3
-    spokes = 0.4 * torch.stack([0 * angles, angles.cos(), angles.sin()], 1)
-    centre = manifold.expmap0(torch.tensor([0, 0.3, -0.5]).double())
-    points = manifold.expmap(centre, manifold.transp0(centre, spokes))
-    x = geoopt.ManifoldParameter(manifold.expmap0(torch.tensor([0, -0.8, 0.4]).double()), manifold)
-    return x, lambda: manifold.dist(x, points).square().sum(), lambda: close(x, centre, 1e-7)
-
-
-GEOOPTS = {
-    "sphere": on_the_sphere,
-    "positive definite": on_positive_matrices,
-    "Poincaré ball": lambda: in_hyperbolic_space(geoopt.PoincareBall()),
-    "hyperboloid": lambda: in_hyperbolic_space(geoopt.Lorentz()),
-}
 
 
 @each_method
@@ -277,6 +240,7 @@ def test_the_compact_form_equals_dense_bfgs_updates():
     close(found, -inverse @ iterates[-1].differential, 1e-11)
 
 
+@pytest.mark.slow
 @each_method
 @pytest.mark.parametrize("manifold", [Stiefel(), Quotient(), geoopt.Stiefel()], ids=str)
 def test_no_n_by_n_matrix(manifold, method):

@@ -10,7 +10,7 @@ import quotorch as qt
 from quotorch.manifolds import Grassmann, Quotient, Stiefel
 from quotorch.optim import minimize
 from tests.helpers import close, drift
-from tests.optim.test_minimize import each_method, point, randn, symmetric
+from tests.optim.problems import each_method, point, randn, symmetric
 
 
 def eigenspace(dtype=torch.float64):
@@ -90,6 +90,7 @@ def test_a_solved_start_and_a_limit_of_zero_take_no_step(method):
     assert (again.converged, again.iterations, again.evaluations) == (True, 0, 1)
 
 
+@pytest.mark.slow
 @each_method
 def test_past_convergence_it_says_that_the_dtype_can_go_no_further(method, dtype):
     x, cost, least = eigenspace(dtype)
@@ -257,6 +258,7 @@ def test_an_off_manifold_start_no_grad_and_an_old_gradient(method):
     assert torch.equal(x.grad, torch.ones_like(x))
 
 
+@pytest.mark.slow
 @each_method
 @pytest.mark.parametrize("autocast", [False, True], ids=["bfloat16 weights", "autocast"])
 def test_16_bit_arithmetic_goes_as_far_as_it_can(method, autocast):

@@ -145,6 +145,7 @@ def test_adaptive_steps_equal_a_plain_loop(manifold, kind, device):
     close(point, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("manifold", QUOTIENTS)
 @pytest.mark.parametrize(("kind", "options"), OPTIONS)
 def test_training_from_any_representative_gives_the_same_metric(manifold, kind, options, device):
@@ -198,6 +199,7 @@ def test_adaptive_steps_are_as_long_as_torchs(manifold, kind):
     assert 0.9 < (ours - start).norm() / (theirs - start).norm() < 1.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("manifold", FRAMES)
 def test_5000_float32_steps_do_not_drift(manifold, device):
     x = parameter(orthonormal(64, 16).float().to(device), manifold)

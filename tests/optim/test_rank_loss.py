@@ -22,6 +22,7 @@ def losses_of(point, kind, options, targets, steps):
     return torch.stack(losses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize("shape", [(16, 6), (5, 16, 6)], ids=["alone", "every missing rank"])
 def test_a_converged_fit_stays_converged(name, shape, dtype, device):

@@ -53,6 +53,7 @@ def test_stacked_steps_equal_lone_ones_through_every_disturbance(manifold, build
         torch.testing.assert_close(one.state[ours], optimizer.state[theirs])
 
 
+@pytest.mark.slow
 def test_more_points_than_one_stack_holds_all_take_their_step():
     def points():
         torch.manual_seed(0)

@@ -25,12 +25,14 @@ def sgd(model):
     return qt.optim.RiemannianSGD(model.parameters(), lr=0.1, momentum=0.9)
 
 
+@pytest.mark.slow
 def test_a_model_compiles_to_one_graph(twins):
     model, eager = twins
     train(torch.compile(model, fullgraph=True, backend="aot_eager"), sgd(model))
     same_weights(model, train(eager, sgd(eager)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", OPTIMIZERS)
 def test_a_compiled_step_equals_eager(twins, build):
     for model in twins:
@@ -45,6 +47,7 @@ def test_a_compiled_step_equals_eager(twins, build):
     assert model_drift(twins[0]) < 1e-12
 
 
+@pytest.mark.slow
 def test_a_whole_training_step_compiles_with_inductor():
     layer = qt.nn.StiefelLinear(6, 3)
     eager, x = copy.deepcopy(layer), torch.randn(5, 6)
@@ -54,13 +57,16 @@ def test_a_whole_training_step_compiles_with_inductor():
         model(x).sin().sum().backward()
         optimizer.step()
 
-    for model, run in [(layer, torch.compile(step)), (eager, step)]:
+    # The option skips torch's trial builds for each vector instruction set, which test only the compiler.
+    compiled = torch.compile(step, options={"cpp.vec_isa_ok": True})
+    for model, run in [(layer, compiled), (eager, step)]:
         optimizer = sgd(model)
         for _ in range(3):
             run(model, optimizer)
     same_weights(layer, eager)
 
 
+@pytest.mark.slow
 def test_a_compiled_plain_optimizer_gets_the_warning(twins):
     optimizer = torch.optim.SGD(twins[0].parameters())
     optimizer.step = torch.compile(optimizer.step, backend="eager")
@@ -113,6 +119,7 @@ def three_batches():
     return DataLoader(TensorDataset(inputs, labels), batch_size=12)
 
 
+@pytest.mark.slow
 def test_lightning_trains_and_resumes(twins, tmp_path):
     import lightning
 
@@ -141,6 +148,7 @@ def test_lightning_trains_and_resumes(twins, tmp_path):
     same_weights(fit(small_model(), 2, ckpt_path=tmp_path / "last.ckpt"), reference)
 
 
+@pytest.mark.slow
 def test_accelerate_trains_and_loads_an_empty_model(twins, tmp_path):
     import accelerate
 

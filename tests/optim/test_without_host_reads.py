@@ -179,6 +179,7 @@ def test_a_step_on_fake_tensors_reads_no_value(manifold, kind, options, monkeypa
         point.sum().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_loss_reads_no_value_and_compiles_to_one_graph(name):
     with FakeTensorMode():
@@ -203,6 +204,7 @@ def test_wlmnc_reads_no_value_between_its_windows_and_refreshes():
     assert loss(*episode).is_meta
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", [qt.nn.StiefelLinear, qt.nn.QuotientLinear])
 @pytest.mark.parametrize("build", OPTIMIZERS[:2])
 def test_a_step_compiles_to_one_graph(layer, build):

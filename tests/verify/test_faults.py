@@ -11,7 +11,7 @@ from quotorch.manifolds import Quotient, Stiefel
 from quotorch.manifolds._damping import damped_gradient
 from quotorch.manifolds._weights import WeightManifold
 from quotorch.optim._stepper import GeooptStepper
-from tests.verify.test_manifolds import Globe, Grassmann, check, faulty
+from tests.verify.helpers import Globe, Grassmann, check, check_only, faulty
 
 
 def unfixed_qr(y):
@@ -83,14 +83,14 @@ MORE_FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_planted_faults_are_caught(fault, dtype):
     manifold, shape, name = FAULTS[fault]
-    report = check(manifold, shape, dtype=dtype)
+    report = check_only(name, manifold, shape, dtype=dtype)
     assert not report.passed
     assert report[name].residual > 3 * report[name].tolerance, report  # measured: no crash stands in
 
 
 @pytest.mark.parametrize("name", MORE_FAULTS)
 def test_the_other_checks_can_fail_too(name):
-    row = check(MORE_FAULTS[name], (40,))[name]
+    row = check_only(name, MORE_FAULTS[name], (40,))[name]
     assert row.verdict == "failed"
     assert row.residual > row.tolerance
 
@@ -134,7 +134,7 @@ def _forgets_momentum(self, direction, length, *carried):
     ],
 )
 def test_a_faulty_stepper_is_caught(base, methods, name, dtype):
-    assert name in check(with_stepper(base, **methods), dtype=dtype).failures
+    assert name in check_only(name, with_stepper(base, **methods), dtype=dtype).failures
 
 
 def projecting():
@@ -148,6 +148,7 @@ def projecting():
     return faulty(Quotient, stepper=stepper)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(20, 4), (5, 3)])
 def test_the_exact_projected_rule_is_right_in_every_check_but_explodes_at_rank_loss(shape, dtype):
     report = check(projecting(), shape, dtype=dtype)
@@ -155,6 +156,7 @@ def test_the_exact_projected_rule_is_right_in_every_check_but_explodes_at_rank_l
     assert report["rank loss"].residual > 100 * report["rank loss"].tolerance
 
 
+@pytest.mark.slow
 def test_an_undamped_gradient_explodes_at_rank_loss_though_nothing_is_projected(dtype):
     manifold = with_stepper(Quotient, free_gradient=lambda self, u, decay=0.0: self.gradient(u, decay=decay))
     assert check(manifold, dtype=dtype).failures == ["rank loss"]
@@ -171,6 +173,7 @@ def test_a_stepper_may_keep_its_vectors_tangent_itself():
     assert report["stepper move"].verdict == "passed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("near", [0, 1e-6, 1e-3])
 @pytest.mark.parametrize("factor", [0, -1, 0.9])
 def test_a_transport_that_is_right_only_at_zero_is_caught(factor, near, dtype):
@@ -186,6 +189,7 @@ def test_a_faulty_component_inner_is_caught(square):
     assert check(manifold, (6,)).failures == ["component inner"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("manifold", "shape", "options"),
     [
@@ -198,7 +202,7 @@ def test_a_faulty_component_inner_is_caught(square):
     ],
 )
 def test_a_wrong_rank_is_caught_at_any_size(manifold, shape, options, dtype):
-    row = check(manifold, shape, dtype=dtype, **options)["projection rank"]
+    row = check_only("projection rank", manifold, shape, dtype=dtype, **options)["projection rank"]
     assert row.residual > row.tolerance
 
 
@@ -218,7 +222,8 @@ def test_the_qr_sign_is_caught_when_projx_shares_the_fault():
 
 def test_a_metric_that_depends_on_the_representative_is_caught():
     manifold = faulty(Quotient, inner=lambda self, x, *us: Quotient.inner(self, x, *us) * (1 + x[0, 0] ** 2))
-    assert check(manifold)["group invariance"].note == "the representative matters to `inner`"
+    row = check_only("group invariance", manifold)["group invariance"]
+    assert row.note == "the representative matters to `inner`"
 
 
 @pytest.mark.parametrize(

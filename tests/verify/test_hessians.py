@@ -8,8 +8,8 @@ from quotorch.manifolds import Stiefel
 from quotorch.manifolds._orthonormal import _OrthonormalChart
 from quotorch.verify import check_gradient, check_hessian
 from tests.helpers import MANIFOLDS, conditioned, is_quotient, small_batch, small_model
-from tests.manifolds.test_orthonormal import each_kind
-from tests.optim.test_minimize import GEOOPTS, symmetric
+from tests.manifolds.kinds import each_kind
+from tests.optim.problems import GEOOPTS, symmetric
 
 
 def quartic(matrix):
@@ -28,6 +28,7 @@ def test_real_matrices(manifold):
     passes_with_slope_three(check_hessian(x, quartic(symmetric(6)), manifold=manifold))
 
 
+@pytest.mark.slow
 @each_kind
 def test_the_other_orthonormal_points(kind):
     x, weights, _ = kind.draw(5, 2)

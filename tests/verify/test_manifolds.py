@@ -8,17 +8,9 @@ import torch
 
 from quotorch.manifolds import Quotient, Stiefel
 from quotorch.manifolds._weights import WeightManifold
-from quotorch.verify import check_manifold
 from quotorch.verify._group import Layout
 from tests.helpers import MANIFOLDS, close, conditioned, orthonormal
-
-
-def check(manifold, shape=(5, 3), **options):
-    return check_manifold(manifold, shape, **{"steps": 5, **options})
-
-
-def faulty(base, **methods):
-    return type("Faulty", (base,), methods)()
+from tests.verify.helpers import Globe, Grassmann, check, check_only, faulty
 
 
 def skipped(report):
@@ -26,43 +18,7 @@ def skipped(report):
     return [row.name for row in report.checks if row.verdict == "skipped" and "no `stepper`" not in row.note]
 
 
-class Globe(geoopt.Manifold):
-    """A user's sphere: no name, no `random`, and tests that accept anything."""
-
-    ndim = 1
-
-    def inner(self, x, u, v=None, *, keepdim=False):
-        return (u * (u if v is None else v)).sum(-1, keepdim=keepdim)
-
-    def projx(self, x):
-        return x.div_(x.norm(dim=-1, keepdim=True))  # writes into its argument
-
-    def proju(self, x, u):
-        return u - x * (x * u).sum(-1, keepdim=True)
-
-    def egrad2rgrad(self, x, u):
-        return self.proju(x, u)
-
-    def retr(self, x, u):
-        return self.projx(x + u)
-
-    def transp(self, x, y, v):
-        return self.proju(y, v)
-
-    def _check_point_on_manifold(self, x, *vector, **_):
-        return True, None
-
-    expmap = retr
-    _check_vector_on_tangent = _check_point_on_manifold
-
-
-class Grassmann(geoopt.EuclideanStiefel):
-    def proju(self, x, u):
-        return u - x @ (x.mT @ u)
-
-    egrad2rgrad = proju
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("manifold", MANIFOLDS)
 def test_no_false_alarms(manifold, dtype, device, request):
     shapes = [(4, 1), (3, 3), (2, 5, 2)] if dtype == torch.float32 else [(2, 3, 3)]  # less room in float32
@@ -74,6 +30,7 @@ def test_no_false_alarms(manifold, dtype, device, request):
             assert skipped(report) == (["horizontal vs vertical"] if shape[-1] == 1 else [])
 
 
+@pytest.mark.slow
 def test_no_false_alarms_over_seeds():
     reports = [check(Globe(), (2 + seed % 3,), dtype=torch.float32, seed=seed) for seed in range(20)]
     assert [report for report in reports if not report.passed] == []
@@ -82,7 +39,8 @@ def test_no_false_alarms_over_seeds():
 
 @pytest.mark.parametrize(("retraction", "slope"), [("qr", 2), ("polar", 3), ("cayley", 2)])
 def test_the_order_of_each_retraction(retraction, slope):
-    row = check(Stiefel(retraction=retraction), order=2)["retraction second order"]
+    name = "retraction second order"
+    row = check_only(name, Stiefel(retraction=retraction), order=2)[name]
     assert row.curve.slope == pytest.approx(slope, abs=0.05)
     assert row.verdict == ("passed" if slope == 3 else "failed")
 
@@ -115,12 +73,14 @@ def test_a_group_given_as_a_function():
     assert check(Globe(), (6,), group=turn).failures == ["projection rank", "horizontal vs vertical"]
 
 
+@pytest.mark.slow
 def test_a_grouped_convolutions_weight():
     report = check(WeightManifold(Quotient(), (4, 1, 2, 2), transposed=True, groups=2), (4, 1, 2, 2))
     assert report.passed
     assert report["projection rank"].note == "rank 14 for dimension 14"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("manifold", "shape", "options"),
     [
@@ -137,6 +97,7 @@ def test_no_false_alarms_at_large_points(manifold, shape, options, dtype):
     assert report["projection rank"].verdict == "passed"
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_be_told_does_not_pass():
     report = check(Grassmann(), (3000, 3), dimension=2997 * 3)
     assert (report.passed, report.failures) == (False, [])
@@ -147,6 +108,7 @@ def test_a_scaled_manifold_does_not_step_by_its_bases_stepper():
     assert check(geoopt.Scaled(Stiefel(), 2.0))["stepper move"].verdict == "skipped"
 
 
+@pytest.mark.slow
 def test_a_chosen_point_sets_the_dtype_and_is_left_alone():
     point = conditioned(6, 3, condition=10).float()
     before = point.clone()
@@ -183,6 +145,7 @@ def test_bad_options(options, message):
         check(Stiefel(), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("manifold", "shape", "failures"),
     [

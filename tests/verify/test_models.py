@@ -35,6 +35,7 @@ def scaled_backward(x, factor):
     return x.detach() + factor * (x - x.detach())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("manifold", MANIFOLDS)
 def test_a_right_gradient_passes_and_a_wrong_one_fails(manifold, dtype, device):
     x = conditioned(6, 3, condition=3) if is_quotient(manifold) else orthonormal(6, 3)
@@ -62,6 +63,7 @@ def test_broken_gradients_fail(loss, dtype):
     assert check_gradient(torch.randn(6, 3, dtype=dtype), loss).failures == ["x"]
 
 
+@pytest.mark.slow
 def test_kinks_and_jumps_raise_no_false_alarm(dtype):
     found = []
     for seed in range(4):
@@ -72,6 +74,7 @@ def test_kinks_and_jumps_raise_no_false_alarm(dtype):
         assert found.count("passed") >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [0, 1.05, 1])
 def test_a_miners_jumps_neither_hide_a_wrong_gradient_nor_fail_a_right_one(factor):
     found = set()
