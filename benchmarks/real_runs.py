@@ -11,9 +11,9 @@ import click
 from torch.nn.functional import normalize
 
 import quotorch as qt
-from quotorch.training.data import read_samples
-from quotorch.training.features import features_of
-from quotorch.training.machine import choose_machine
+from quotorch._machine import choose_machine
+from quotorch.data import read_samples
+from quotorch.models.features import features_of
 
 RESNET = {"backbone": "resnet18.a1_in1k"}
 # Every nth class, and how many images of each.

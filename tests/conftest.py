@@ -47,3 +47,15 @@ def _offline_in_a_scratch_folder(tmp_path, monkeypatch):
 
     monkeypatch.setattr(urllib.request, "urlopen", refuse)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def features(tmp_path, monkeypatch):
+    """A file of features in the current folder. Reports get no plots, which are slow and tested elsewhere."""
+    from quotorch.runs import report
+    from tests.data_sets import write_features
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(report, "_tsne", lambda *_: (None, {}))
+    monkeypatch.setattr(report, "_curves", lambda *_: "")
+    return write_features(tmp_path / "features.npz")

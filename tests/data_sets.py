@@ -7,7 +7,9 @@ from click.testing import CliRunner
 from PIL import Image
 
 from quotorch.cli import main
+from quotorch.runs.folder import Run
 
+QUICK = {"dim": 8, "lr": 0.02, "epochs": 12, "progress": False}
 TINY_NET = ["--backbone", "convnet", "--image-size", 16, "--dim", 8]
 
 
@@ -32,6 +34,10 @@ def write_features(path, classes=30, count=10, seed=0):
     signal = random.normal(size=(classes, 8))[labels] + 0.2 * random.normal(size=(len(labels), 8))
     np.savez(path, features=np.hstack([signal, 1.5 * random.normal(size=(len(labels), 16))]), labels=labels)
     return path
+
+
+def weights(run):
+    return Run(run).weights.read_bytes()
 
 
 def command(*arguments):

@@ -9,25 +9,23 @@ from torch import nn
 
 import quotorch as qt
 from benchmarks.reproduce.protocol import HEADS, Knob, Study, or_if_diverged
-from quotorch.training import defaults
-from quotorch.training.backbones import build_backbone
-from quotorch.training.data import Samples, read_samples
-from quotorch.training.features import features_of
+from quotorch._machine import choose_machine
+from quotorch.data import Samples, read_samples
+from quotorch.data.holdout import hold_out
+from quotorch.models.backbones import build_backbone
+from quotorch.models.features import features_of
 from quotorch.training.fitting import TaskBatches, fit
-from quotorch.training.holdout import hold_out
 from quotorch.training.loop import Objective, train_epochs
-from quotorch.training.machine import choose_machine
-from quotorch.training.methods import build_criterion
-from quotorch.training.model import Backbone
-from quotorch.training.preparation import plan, prepare
+from quotorch.training.plan import make_plan
 from quotorch.training.settings import Settings
+from quotorch.training.task import prepare
 
 _MACHINE = choose_machine("cpu", progress=False)
 
 
 @functools.cache
 def features(folder, part):
-    backbone = Backbone(*build_backbone("resnet18.a1_in1k", pretrained=True, size=None), pretrained=True)
+    backbone = build_backbone("resnet18.a1_in1k", pretrained=True, size=None)
     images = read_samples(folder / "cub100" / part)
     return Samples(images.names, images.labels, features_of(backbone, images.names, _MACHINE))
 
@@ -60,7 +58,7 @@ def _fit_with_geoopt(task, rows, frame_lr):
     """
     s, head = task.settings, task.model.head
     head.layer = _GeooptLayer(head.layer.weight.detach())
-    criterion = build_criterion(s, task.model, None)
+    criterion = s.criterion(task.model.comparer, None)
     groups = [{"params": [head.layer.frame], "lr": frame_lr}, {"params": [head.layer.scale]}]
     optimizer = geoopt.optim.RiemannianAdam(groups, lr=s.lr)
     batches = TaskBatches(task, rows, criterion, s.epochs, 0)
@@ -84,8 +82,7 @@ def _embeddings(
     torch.manual_seed(seed)
     custom = peer_loss and _peer_loss(peer_loss, options, len(set(training.labels)))
     given = Settings.of({**options, "seed": seed, "validation": 0} | ({"loss": "custom"} if custom else {}))
-    task = prepare(*plan(defaults.completed(given, images=False), training, _MACHINE), training, _MACHINE)
-    task.custom_loss, rows = custom, torch.arange(len(training))
+    task, rows = prepare(make_plan(training, given), _MACHINE, custom), torch.arange(len(training))
     if start == "random":
         nn.init.orthogonal_(task.model.head.layer.weight, generator=torch.Generator().manual_seed(seed))
     if library == "geoopt":

@@ -6,10 +6,9 @@ import torch
 
 import quotorch as qt
 from benchmarks.reproduce.protocol import Knob, Study, or_if_diverged
-from quotorch.training.data import read_samples
-from quotorch.training.images import Preprocessing
+from quotorch.data import read_samples
+from quotorch.data.images import Preprocessing
 from quotorch.training.loop import Objective, train_epochs
-from quotorch.training.methods import Episodes
 from quotorch.training.settings import Settings
 
 _WIDTH = 32
@@ -66,7 +65,8 @@ def omniglot(folder, *, split, seed, network, ways, episodes, lr, **loss):
     else:
         net = qt.nn.PrototypicalNetwork(encoder)
     shape = {"ways": ways, "shots": 1, "queries": _QUERIES}
-    criterion = Episodes(Settings(network=network, dim=_WIDTH, seed=seed, **shape, **loss), net)
+    settings = Settings(method="episodic", network=network, dim=_WIDTH, seed=seed, **shape, **loss)
+    criterion = settings.for_method().criterion(net, None)
     batches = _Batches(
         images, codes, qt.samplers.EpisodeSampler(codes, **shape, episodes=episodes, seed=seed), criterion
     )

@@ -5,16 +5,18 @@ import warnings
 from typing import Any
 
 import click
-from tqdm import tqdm
 
 from quotorch import __version__
 from quotorch._errors import UserError
 from quotorch._table import printable
 from quotorch.cli.demo import demo
+from quotorch.cli.embed import embed
+from quotorch.cli.evaluate import evaluate
+from quotorch.cli.export import export
 from quotorch.cli.options import is_first_rank
+from quotorch.cli.search import search
 from quotorch.cli.serve import serve
 from quotorch.cli.train import train
-from quotorch.cli.use import embed, evaluate, export, search
 from quotorch.cli.verify import verify
 
 
@@ -36,6 +38,8 @@ class _Commands(click.Group):
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    from tqdm import tqdm  # it prints around the progress bars
+
     if is_first_rank():
         tqdm.write(f"Warning: {_one_line(message)}", file=sys.stderr)
 
@@ -47,8 +51,11 @@ def _one_line(message: object) -> str:
 @click.group(
     cls=_Commands,
     commands=[demo, verify, train, evaluate, embed, search, export, serve],
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="quotorch")
 def main() -> None:
-    """Riemannian optimization for metric learning."""
+    """Learn embeddings for search, with Riemannian optimization.
+
+    Try `quotorch demo` first. `quotorch COMMAND --help` explains each command.
+    """

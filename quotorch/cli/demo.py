@@ -1,14 +1,13 @@
 """`quotorch demo`"""
 
 import dataclasses
-import json
 from pathlib import Path
 
 import click
 
 from quotorch._errors import UserError
 from quotorch._table import format_table
-from quotorch.cli.options import check_suffix
+from quotorch.cli.options import PICTURE_SUFFIXES, check_suffix, echo_json, json_option, quiet_option
 
 _TITLES = {"pca": "PCA, untrained", "plain": "plain", "quotient": "quotient", "stiefel": "Stiefel"}
 
@@ -19,31 +18,48 @@ _TITLES = {"pca": "PCA, untrained", "plain": "plain", "quotient": "quotient", "s
     "--data",
     "folder",
     type=click.Path(file_okay=False, path_type=Path),
-    help="Where the data is, or is downloaded to.  [default: data]",
+    help="The folder that holds the data set, or that it is downloaded to.  [default: data]",
 )
-@click.option("--epochs", type=click.IntRange(min=1), help="Train for this long instead.")
 @click.option(
-    "--seed", type=click.IntRange(0, 2**62), default=0, help="Seeds all that is random.  [default: 0]"
+    "--epochs",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="How many passes over the data.  [default: 60 for digits, 10 for mnist, 80 for stl10]",
+)
+@click.option(
+    "--seed",
+    type=click.IntRange(0, 2**62),
+    default=0,
+    metavar="N",
+    help="Decides everything that is random.  [default: 0]",
 )
 @click.option(
     "--picture",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    help="Where the t-SNE picture goes.  [default: quotorch-NAME.png]",
+    help="The file for the picture of the embeddings.  [default: quotorch-NAME.png]",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with errors as fractions.")
+@json_option
+@quiet_option()
 def demo(
-    name: str, folder: Path | None, epochs: int | None, seed: int, picture: Path | None, as_json: bool
+    name: str,
+    folder: Path | None,
+    epochs: int | None,
+    seed: int,
+    picture: Path | None,
+    as_json: bool,
+    quiet: bool,
 ) -> None:
-    """Train a plain, a quotient and a Stiefel embedding from the same start, and compare them.
+    """Compare a plain layer with our two geometries.
 
-    The digits come with scikit-learn. MNIST and STL-10 are downloaded if need be. For stl10, --data
-    may also hold `train` and `test` folders of class folders.
+    It trains a plain, a quotient and a Stiefel embedding from the same start. The digits come with
+    scikit-learn. MNIST and STL-10 are downloaded if need be. For stl10, --data may also be a folder with
+    `train` and `test` folders of class folders.
     """
     from quotorch.demos import convolutional, data, linear, stl10
     from quotorch.demos.picture import save_tsne
 
     picture = picture or Path(f"quotorch-{name}.png")
-    check_suffix("--picture", picture, ".png", ".jpg", ".jpeg", ".pdf", ".svg")
+    check_suffix("--picture", picture, *PICTURE_SUFFIXES)
     if name == "digits" and folder is not None:
         raise UserError("the digits demo reads no folder: did you mean `quotorch demo mnist --data ...`?")
     picture.parent.mkdir(parents=True, exist_ok=True)
@@ -56,16 +72,17 @@ def demo(
         recipe, compare = linear.RECIPES[name], linear.compare
         title = f"{name}, {split.train.shape[1]} pixels to {recipe.width} dimensions"
     recipe = dataclasses.replace(recipe, epochs=epochs or recipe.epochs)
-    results = compare(split, recipe, seed=seed)
+    results = compare(split, recipe, seed=seed, progress=not quiet)
 
-    click.echo("Drawing t-SNE", err=True)
+    if not quiet:
+        click.echo("Drawing t-SNE", err=True)
     panels = {
         f"{_TITLES[key]}: {one.knn_error:.2%} error": one.test_embeddings for key, one in results.items()
     }
     save_tsne(panels, split.test_labels, split.classes, picture, title=title)
     if as_json:
         scores = {key: {"knn_error": one.knn_error, "seconds": one.seconds} for key, one in results.items()}
-        click.echo(json.dumps({"demo": name, "results": scores, "picture": str(picture)}))
+        echo_json({"demo": name, "results": scores, "picture": str(picture)})
         return
     rows = [
         (_TITLES[key], f"{one.knn_error:.2%}", f"{one.seconds:.1f} s" if one.seconds else "")

@@ -1,38 +1,107 @@
-"""Options and output that the commands share."""
+"""Options and output that the commands share. Nothing here loads torch, so that `--help` is instant."""
 
 import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from quotorch._errors import UserError
+from quotorch._table import printable
+
+if TYPE_CHECKING:
+    from quotorch._machine import Machine
+    from quotorch.models.embedder import Embedder
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
+COUNT = click.IntRange(min=1)
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
+MACHINE_OPTIONS = ("device", "precision", "workers")
+MACHINE_TOPIC, OUTPUT_TOPIC = "Where it runs", "Output"
+
+
+class TopicOption(click.Option):
+    """An option that `TopicCommand` lists under a heading."""
+
+    def __init__(self, *arguments: Any, topic: str, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.topic = topic
+
+
+class TopicCommand(click.Command):
+    """Groups the help by topic, in the order in which the topics first appear."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        topics: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+                topic = parameter.topic if isinstance(parameter, TopicOption) else OUTPUT_TOPIC
+                topics.setdefault(topic, []).append(record)
+        for topic, records in topics.items():
+            with formatter.section(topic):
+                formatter.write_dl(records)
+
+
+def topic_option(topic: str, *spellings: str, **details: Any) -> Callable[[Command], Command]:
+    return click.option(*spellings, cls=TopicOption, topic=topic, **details)
+
 
 json_option = click.option(
-    "--json", "as_json", is_flag=True, help="Print one JSON object; scores are fractions."
+    "--json", "as_json", is_flag=True, help="Print the result as one JSON object, with scores as fractions."
 )
+
+
+def quiet_option(help: str = "Show no progress. Results, warnings and errors are still printed.") -> Any:
+    return click.option("-q", "--quiet", is_flag=True, help=help)
+
+
+def split_option(default: str) -> Any:
+    return click.option(
+        "--split",
+        type=click.Choice(["train", "test", "all"]),
+        default=default,
+        show_default=True,
+        help="Which part to read, if DATA is divided into train and test.",
+    )
 
 
 def machine_options(command: Command) -> Command:
     for option in (
-        click.option(
-            "--workers", type=click.IntRange(min=0), help="Processes that load images. Default: by device."
+        topic_option(
+            MACHINE_TOPIC,
+            "--workers",
+            type=click.IntRange(min=0),
+            metavar="N",
+            help="How many processes load images.  [default: none on a CPU, up to 8 for a GPU]",
         ),
-        click.option(
+        topic_option(
+            MACHINE_TOPIC,
             "--precision",
             type=click.Choice(["float32", "bfloat16", "float16"]),
-            help="The backbone's. Default: bfloat16 on a GPU that has it.",
+            help="The number format that the backbone computes in.  "
+            "[default: bfloat16 on a GPU that has it, else float32]",
         ),
-        click.option("--device", help="Default: a GPU if there is one."),
+        topic_option(
+            MACHINE_TOPIC,
+            "--device",
+            help="Where to compute, such as cpu, cuda or cuda:1.  [default: a GPU if there is one]",
+        ),
     ):
         command = option(command)
     return command
+
+
+def opened(run: Path, machine_choices: dict[str, Any], quiet: bool) -> tuple["Embedder", "Machine"]:
+    """A run's model, on the machine that the options choose."""
+    from quotorch._machine import choose_machine
+    from quotorch.runs.folder import load
+
+    machine = choose_machine(**machine_choices, progress=not quiet)
+    return load(run, device=machine.device), machine
 
 
 @contextlib.contextmanager
@@ -40,7 +109,9 @@ def needing_service() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise UserError(f'this needs {error.name}: `pip install "quotorch[service]"`') from error
+        raise UserError(
+            f'this needs {error.name}: in quotorch\'s folder, run `pip install ".[service]"`'
+        ) from error
 
 
 def is_first_rank() -> bool:
@@ -49,6 +120,11 @@ def is_first_rank() -> bool:
 
 def echo_json(value: Any) -> None:
     click.echo(json.dumps(value))
+
+
+def echo_line(text: str) -> None:
+    """Print a line that holds a user's text, such as a file's name."""
+    click.echo(printable(text))
 
 
 def check_suffix(option: str, path: Path, *suffixes: str) -> None:

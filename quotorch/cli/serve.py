@@ -6,15 +6,15 @@ from typing import Any
 
 import click
 
-from quotorch.cli.options import PATH, Command, machine_options, needing_service
+from quotorch.cli.options import PATH, Command, machine_options, needing_service, quiet_option
 from quotorch.service.limits import Limits
 
 _LIMITS = {
-    "upload_mb": "The largest upload.",
-    "unpacked_mb": "The most that an upload may unpack to.",
-    "files": "The most entries of an archive, or rows of features.",
-    "queue": "The most jobs that wait or run.",
-    "job_size": "The most samples × epochs of a job.",
+    "upload_mb": "Refuse an upload of more megabytes than this.",
+    "unpacked_mb": "Refuse an upload that unpacks to more megabytes than this.",
+    "files": "Refuse an archive with more files, or features with more rows, than this.",
+    "queue": "Refuse a job while this many are waiting or running.",
+    "job_size": "Refuse a job whose samples times its epochs are more than this.",
 }
 
 
@@ -26,41 +26,58 @@ def _limit_options(command: Command) -> Command:
             type=click.IntRange(1, 10**15),
             metavar="N",
             default=getattr(Limits, name),
-            show_default=True,
-            help=words,
+            help=f"{words}  [default: {getattr(Limits, name):,}]",
         )(command)
     return command
 
 
 @click.command()
 @click.option(
-    "--store", type=PATH, required=True, metavar="DIR", help="The folder for jobs and their models."
+    "--store",
+    type=PATH,
+    required=True,
+    metavar="DIR",
+    help="The folder that keeps the jobs and their models.",
 )
-@click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 lets other machines connect.")
 @click.option(
-    "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0: any free one."
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="The address to listen on. 0.0.0.0 lets other machines connect.",
+)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    metavar="N",
+    help="The port to listen on. 0 picks a free one.  [default: 8000]",
 )
 @click.option(
     "--backbone",
     "backbones",
     multiple=True,
-    help=f"One that clients may choose; repeat it. Default: {', '.join(Limits.backbones)}.",
+    metavar="NAME",
+    help=f"A backbone that clients may choose. Repeat it for several.  "
+    f"[default: {', '.join(Limits.backbones)}]",
 )
 @_limit_options
 @machine_options
-def serve(store: Path, host: str, port: int, backbones: tuple[str, ...], **options: Any) -> None:
-    """Train for other machines, which run `quotorch train --server URL`.
+@quiet_option("Don't print the token and the address. A generated token is in the store's file `token`.")
+def serve(store: Path, host: str, port: int, backbones: tuple[str, ...], quiet: bool, **options: Any) -> None:
+    """Run a server that trains for other machines.
 
-    They need the token in QUOTORCH_TOKEN. Without that, one is generated and shown.
+    They run `quotorch train --server URL`, with this server's token in QUOTORCH_TOKEN. If that variable
+    is not set here, the server makes a token and prints it.
     """
-    from quotorch.training.machine import choose_machine
+    from quotorch._machine import choose_machine
+    from quotorch.models.backbones import backbone_shape
 
     with needing_service():
-        from quotorch.service import admission, server
+        from quotorch.service import server
 
     limits = Limits(**{name: options.pop(name) for name in _LIMITS})
     choose_machine(**options)  # a mistake shows now, and not in every job
     for name in backbones:
-        admission.backbone_shape(name, None)
+        backbone_shape(name, None)
     limits = dataclasses.replace(limits, backbones=backbones or limits.backbones)
-    server.serve(store, host, port, limits, options, click.echo)
+    server.serve(store, host, port, limits, options, (lambda _: None) if quiet else click.echo)

@@ -6,66 +6,92 @@ from typing import Any
 import click
 
 from quotorch._errors import UserError
-from quotorch._table import printable
-from quotorch.cli.options import (
-    PATH,
-    Command,
-    echo_json,
-    is_first_rank,
-    json_option,
-    machine_options,
-    needing_service,
-)
-from quotorch.training.settings import OPTIONS, Settings, flag
+from quotorch.cli import options as shared
+from quotorch.cli.options import MACHINE_TOPIC, PATH, Command, topic_option
+from quotorch.training.options import COMMON, TOPICS, flag
+from quotorch.training.settings import OPTIONS, Settings, kind_of
+
+_METAVARS = {int: "N", float: "X", str: "NAME"}
 
 
-def settings_options(command: Command) -> Command:
-    for name, option in reversed(OPTIONS.items()):
-        spelling, kind = flag(name), option.kind
-        if kind is bool:
-            spelling += f"/--no-{name}"
-        choices = click.Choice([one for one in kind if one != "custom"]) if isinstance(kind, tuple) else kind
-        command = click.option(spelling, type=choices, default=None, help=option.help)(command)
+def _settings_options(command: Command) -> Command:
+    topics = [*TOPICS, *(option.topic for option in OPTIONS.values())]
+    by_topic = sorted(OPTIONS, key=lambda name: topics.index(OPTIONS[name].topic))
+    for name in reversed(by_topic):
+        kind = kind_of(name)
+        command = topic_option(
+            OPTIONS[name].topic,
+            f"{flag(name)}/{flag(f'no_{name}')}" if kind is bool else flag(name),
+            type=click.Choice(kind) if isinstance(kind, list) else kind,
+            metavar=None if isinstance(kind, list) else _METAVARS.get(kind),
+            default=None,
+            help=OPTIONS[name].described(),
+        )(command)
     return command
 
 
-@click.command()
+@click.command(cls=shared.TopicCommand)
 @click.argument("data", type=PATH)
-@click.option(
-    "--out", type=PATH, required=True, metavar="RUN", help="The folder for the model and its report."
+@topic_option(
+    COMMON,
+    "--out",
+    type=PATH,
+    required=True,
+    metavar="RUN",
+    help="A new folder for the model and its report.",
 )
-@click.option("--resume", is_flag=True, help="Go on with the run in --out, under its own settings.")
-@click.option(
-    "--server", metavar="URL", help="Train on this `quotorch serve`, with the token in QUOTORCH_TOKEN."
+@topic_option(
+    COMMON,
+    "--resume",
+    is_flag=True,
+    help="Go on with the unfinished run in --out, under the settings that it was begun with.",
 )
-@settings_options
-@machine_options
-@json_option
-def train(data: Path, out: Path, server: str | None, as_json: bool, **options: Any) -> None:
+@_settings_options
+@shared.machine_options
+@topic_option(
+    MACHINE_TOPIC,
+    "--server",
+    metavar="URL",
+    help="Train on the `quotorch serve` at this address. Put its token in QUOTORCH_TOKEN.  "
+    "[default: train here]",
+)
+@shared.json_option
+@shared.quiet_option()
+def train(data: Path, out: Path, server: str | None, as_json: bool, quiet: bool, **options: Any) -> None:
     """Learn an embedding from labelled images or features.
 
-    DATA is a folder of class folders, a .csv of paths and labels, an .npz of features and labels,
-    or CUB-200-2011, Cars196 or Stanford Online Products as published.
-    """
-    from quotorch.training import job, summary
-    from quotorch.training.scoring import score_table
+    DATA is a folder with a folder of images for each class, a .csv of image paths and labels, or an .npz
+    of features and labels. CUB-200-2011, Cars196 and Stanford Online Products are read as published.
 
-    result = job.train(data, out, **options) if server is None else _remotely(server, data, out, **options)
-    if not is_first_rank():
+    Only --out is needed. An option that would have no effect is refused.
+    """
+    from quotorch.runs import summary as words
+    from quotorch.runs.formats import Summary
+    from quotorch.runs.scores import score_table
+    from quotorch.training import job
+
+    if server is None:
+        result = job.train(data, out, progress=not quiet, **options)
+    else:
+        result = _remotely(server, data, out, progress=not quiet, **options)
+    if not shared.is_first_rank():
         return
     if as_json:
-        echo_json(result)
+        shared.echo_json(result)
         return
-    click.echo(f"\n{summary.what_was_scored(result)}:\n\n{score_table(summary.named_scores(result))}\n")
-    click.echo("\n".join(summary.verdict(result)))
-    click.echo(printable(f"Report: {out / 'report.html'}"))
+    summary = Summary.model_validate(result)
+    click.echo(f"\n{words.what_was_scored(summary)}:\n\n{score_table(words.named_scores(summary))}\n")
+    click.echo("\n".join(words.verdict(summary)))
+    shared.echo_line(f"Report: {out / 'report.html'}")
 
 
-def _remotely(server: str, data: Path, out: Path, *, resume: bool, **options: Any) -> dict[str, Any]:
-    with needing_service():
+def _remotely(
+    server: str, data: Path, out: Path, *, resume: bool, progress: bool, **options: Any
+) -> dict[str, Any]:
+    with shared.needing_service():
         from quotorch.service.client import train_remotely
 
-    for name in ("device", "precision", "workers"):
+    for name in shared.MACHINE_OPTIONS:
         if options.pop(name) is not None:
             raise UserError(f"{flag(name)} is the server's to choose: give it to `quotorch serve`")
-    return train_remotely(server, data, out, Settings.of(options), resume=resume)
+    return train_remotely(server, data, out, Settings.of(options), resume=resume, progress=progress)

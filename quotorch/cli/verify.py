@@ -1,15 +1,11 @@
 """`quotorch verify`"""
 
-import json
 from pathlib import Path
 
 import click
-import torch
 
 from quotorch._errors import UserError
-from quotorch.cli.options import check_suffix
-from quotorch.manifolds import Grassmann, Quotient, SpecialOrthogonal, Stiefel
-from quotorch.verify import check_manifold
+from quotorch.cli.options import check_suffix, echo_json, json_option, quiet_option
 
 _SHAPE = (20, 4)
 _METRICS = ("preconditioned", "scale-invariant", "euclidean")
@@ -17,17 +13,40 @@ _RETRACTION_ORDERS = {"qr": 1, "polar": 2, "cayley": 1}
 
 
 @click.command()
-@click.option("--device", default="cpu", show_default=True, help="Such as cpu, cuda or cuda:1.")
-@click.option("--dtype", type=click.Choice(["float32", "float64"]), default="float64", show_default=True)
-@click.option("--seed", type=click.IntRange(0, 2**63), default=0, show_default=True, help="Seeds the points.")
+@click.option("--device", default="cpu", show_default=True, help="Where to compute, such as cuda or cuda:1.")
 @click.option(
-    "--plot", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="Save the slope plot here."
+    "--dtype",
+    type=click.Choice(["float32", "float64"]),
+    default="float64",
+    show_default=True,
+    help="The number format to check.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def verify(device: str, dtype: str, seed: int, plot: Path | None, as_json: bool) -> None:
-    """Check the geometry of every manifold, metric and retraction. The exit status is 1 if a check fails."""
+@click.option(
+    "--seed",
+    type=click.IntRange(0, 2**63),
+    metavar="N",
+    default=0,
+    help="Decides the random points that are checked.  [default: 0]",
+)
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Draw into this file how each approximation's error falls with the size of the step.",
+)
+@json_option
+@quiet_option("Print only the geometries that fail, and the verdict.")
+def verify(device: str, dtype: str, seed: int, plot: Path | None, as_json: bool, quiet: bool) -> None:
+    """Check the geometry numerically on this machine.
+
+    Every manifold, metric and retraction is checked. The exit status is 1 if a check fails.
+    """
+    import torch
+
+    from quotorch.manifolds import Grassmann, Quotient, SpecialOrthogonal, Stiefel
+    from quotorch.verify import check_manifold
+
     precision = getattr(torch, dtype)
-    _require(device, precision)
+    _require(device, dtype)
     if plot is not None:
         check_suffix("--plot", plot, ".png", ".pdf", ".svg")
         plot.parent.mkdir(parents=True, exist_ok=True)
@@ -42,7 +61,7 @@ def verify(device: str, dtype: str, seed: int, plot: Path | None, as_json: bool)
     reports = []
     for manifold, shape, kind, order in cases:
         reports.append(check_manifold(manifold, shape, dtype=kind, device=device, seed=seed, order=order))
-        if not as_json:
+        if not as_json and not (quiet and reports[-1].passed):
             click.echo(f"{reports[-1]}\n")
     if plot is not None:
         from quotorch.verify._plot import save_slopes
@@ -51,7 +70,7 @@ def verify(device: str, dtype: str, seed: int, plot: Path | None, as_json: bool)
     failed = [report.title for report in reports if not report.passed]
     if as_json:
         summary = {"passed": not failed, "device": device, "dtype": dtype, "plot": plot and str(plot)}
-        click.echo(json.dumps({**summary, "reports": [report.as_dict() for report in reports]}))
+        echo_json({**summary, "reports": [report.as_dict() for report in reports]})
     else:
         if plot is not None:
             click.echo(f"Plot: {plot}")
@@ -60,9 +79,11 @@ def verify(device: str, dtype: str, seed: int, plot: Path | None, as_json: bool)
         raise SystemExit(1)
 
 
-def _require(device: str, dtype: torch.dtype) -> None:
+def _require(device: str, dtype: str) -> None:
+    import torch
+
     try:
-        torch.ones(1, dtype=dtype, device=device).item()
+        torch.ones(1, dtype=getattr(torch, dtype), device=device).item()
     except Exception as error:  # each backend has its own kind of error
         reason = str(error).strip().partition("\n")[0].partition(". ")[0]
         raise UserError(f"cannot compute in {dtype} on {device!r} ({reason}): try --device cpu") from error

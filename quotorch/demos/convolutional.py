@@ -3,16 +3,13 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, TensorDataset
 
-from quotorch.demos.comparison import Recipe, Result, head_at, score
+from quotorch.demos.comparison import Recipe, Result, head_at, score, train_for
 from quotorch.demos.data import Split
 from quotorch.nn._pca import principal_directions
 from quotorch.optim import RiemannianAdam
-from quotorch.samplers import ClassBalancedSampler
-from quotorch.training.loop import train_epochs
 
-# The rates are the last layers', each its best on a held-out part of the training set.
+# Each last layer has the rate that was best for it on a held-out part of the training set.
 RECIPE = Recipe(32, 5, 80, {"plain": 3e-4, "quotient": 1e-4, "stiefel": 3e-3})
 _BODY_RATE = 2e-3
 _TEMPERATURE = 0.25
@@ -21,7 +18,7 @@ _FEATURES = 256
 
 
 class View(nn.Module):
-    """A crop of each image at the net's size: in training with a random place, side and light."""
+    """Crops each image to the net's size. In training, the crop, its mirroring and its light are random."""
 
     def forward(self, images: Tensor) -> Tensor:
         count = len(images)
@@ -84,25 +81,9 @@ def trained(data: Split, recipe: Recipe, kind: str, *, seed: int, progress: bool
     net = five_layers(kind, recipe.width)
     torch.manual_seed(seed + 1)  # the same crops for every head, whatever building it drew
     objective = ProxyObjective(net, 0.1 * torch.randn(len(data.classes), _FEATURES))
-    sampler = ClassBalancedSampler(
-        data.train_labels,
-        classes_per_batch=min(10, len(data.train_labels.unique())),
-        samples_per_class=recipe.samples_per_class,
-        allow_small=True,
-        seed=seed,
-    )
-    batches = DataLoader(TensorDataset(data.train, data.train_labels), sampler=sampler, batch_size=None)
     body = [*net[1].parameters(), objective.proxies]
     optimizer = RiemannianAdam(body, _BODY_RATE)
     optimizer.add_param_group({"params": net[2].parameters(), "lr": recipe.rates[kind]})
-    epochs = train_epochs(
-        objective,
-        batches,
-        optimizer,
-        epochs=recipe.epochs,
-        scheduler=torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, recipe.epochs * len(batches)),
-        label=f"{kind:8}" if progress else None,
-    )
-    seconds = sum(epoch.seconds for epoch in epochs)
+    seconds = train_for(objective, optimizer, data, recipe, seed=seed, label=kind if progress else None)
     net.eval()
     return score(lambda images: functional.normalize(net(images) + net(images.flip(3))), data, seconds)

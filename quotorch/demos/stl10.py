@@ -11,11 +11,11 @@ from torch import Tensor
 
 from quotorch._errors import UserError
 from quotorch._labels import encode_labels
+from quotorch.data import read_samples
+from quotorch.data.images import Preprocessing
+from quotorch.data.reading import is_divided, is_of_images
+from quotorch.data.samples import some_of
 from quotorch.demos.data import Split
-from quotorch.training.data import read_samples
-from quotorch.training.data.reading import is_divided, is_of_images
-from quotorch.training.data.samples import some_of
-from quotorch.training.images import Preprocessing
 
 _STEPS = Preprocessing(40, 1.0, (0.0,) * 3, (1.0,) * 3)  # a little larger than the net's crops
 _MOST_CLASSES = 20  # that the picture has colours for

@@ -151,7 +151,7 @@ def build_app(store: Store, runner: Runner, limits: Limits, token: str) -> FastA
 
     @app.exception_handler(405)
     async def wrong_method(request: Request, error: Any) -> JSONResponse:
-        """Starlette's own answer allows the methods of the path's first route alone."""
+        """List the methods of all the path's routes, where Starlette would list only the first route's."""
         matching = (one for one in routes.routes if one.matches(request.scope)[0] != Match.NONE)
         allowed = ", ".join(method for one in matching for method in getattr(one, "methods", ()))
         return JSONResponse({"detail": error.detail}, 405, {"Allow": allowed} if allowed else error.headers)

@@ -12,37 +12,55 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO
+from typing import IO, Any, cast
 
 import numpy as np
 
 from quotorch._errors import UserError
+from quotorch.data import Samples
+from quotorch.data.arrays import read_arrays
+from quotorch.data.reading import read_folder, unwrapped
+from quotorch.data.samples import is_image_name
 from quotorch.service.limits import MEGABYTE, Limits, TooLargeError, at_most
-from quotorch.training.data import Samples
-from quotorch.training.data.arrays import read_arrays
-from quotorch.training.data.reading import read_folder, unwrapped
-from quotorch.training.data.samples import is_image_name
 
 # The client lists each image and its label in this file, so that any text can be a label.
 LISTING = ".quotorch-labels.json"
 ARRAYS = ".quotorch-features.npz"
 _DEEPEST = 32
 _ENTRY_BYTES = 1000  # of an archive's directory, or of the listing, for one file
+_ENTRY_MARK = b"PK\x01\x02"  # begins each entry of the directory
+_LONGEST_ENDING = 2**17  # more than the record that ends an archive can take, with its comment
 _UTF8_NAMES, _ENCRYPTED = 0x800, 0x1
 
 
-def unpack(upload: IO[bytes], folder: Path, limits: Limits) -> None:
-    """Into a new ``folder``, once the archive's directory has passed."""
-    with _naming_damage():
-        # ZipFile parses the whole directory at once, so its size is read first.
-        end = zipfile._EndRecData(upload)  # type: ignore[attr-defined]
-        if end is None:
-            raise UserError("the upload is no zip or .npz archive, or is cut short")
-        at_most(limits.files, end[zipfile._ECD_ENTRIES_TOTAL], "the archive's file count")  # type: ignore[attr-defined]
-        if end[zipfile._ECD_SIZE] > _ENTRY_BYTES * limits.files:  # type: ignore[attr-defined]
+class _DirectoryLimit:
+    """A file that refuses to give ZipFile too long a directory, which it would parse whole as it opens."""
+
+    def __init__(self, file: IO[bytes], limits: Limits) -> None:
+        self.file = file
+        self.limits: Limits | None = limits  # None once the directory has been read
+
+    def read(self, size: int = -1) -> bytes:
+        if self.limits is None:
+            return self.file.read(size)
+        if size > max(_ENTRY_BYTES * self.limits.files, _LONGEST_ENDING):
             raise TooLargeError("the archive's list of names is too long: send fewer files, or shorter names")
-        archive = zipfile.ZipFile(upload)
-        at_most(limits.files, len(archive.filelist), "the archive's file count")
+        content = self.file.read(size)
+        at_most(self.limits.files, content.count(_ENTRY_MARK), "the archive's file count")
+        return content
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.file, name)
+
+
+def unpack(upload: IO[bytes], folder: Path, limits: Limits) -> None:
+    """Unpack into the new `folder`. Nothing is written unless the archive's directory keeps to the limits."""
+    with _naming_damage():
+        if not zipfile.is_zipfile(upload):
+            raise UserError("the upload is no zip or .npz archive, or is cut short")
+        watched = _DirectoryLimit(upload, limits)
+        archive = zipfile.ZipFile(cast(IO[bytes], watched))
+        watched.limits = None
         _check_size(sum(entry.file_size for entry in archive.filelist), limits)
         paths = {entry: _path_of(entry) for entry in archive.filelist}
         folder.mkdir(parents=True)
@@ -97,7 +115,7 @@ def _check_size(size: int, limits: Limits) -> None:
 
 
 def _path_of(entry: zipfile.ZipInfo) -> Path | None:
-    """None for an entry that is not needed."""
+    """Where the entry goes in the folder, or None if it is not needed."""
     name = entry.filename
     if not entry.flag_bits & _UTF8_NAMES and name == entry.orig_filename:
         name = name.encode("cp437").decode(errors="replace")  # macOS writes UTF-8 without saying so

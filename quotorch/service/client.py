@@ -1,7 +1,6 @@
 """`quotorch train --server`: upload, follow the job, and fetch its run."""
 
 import contextlib
-import dataclasses
 import json
 import math
 import shutil
@@ -11,23 +10,28 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
+from pydantic import BaseModel, RootModel
 from tqdm import tqdm
 
 from quotorch._errors import UserError
+from quotorch.data import Samples, read_samples
+from quotorch.data.images import check_images
+from quotorch.runs import storage
+from quotorch.runs.folder import LOCK, Run
+from quotorch.runs.formats import Ticket
 from quotorch.service.access import token_from_environment
-from quotorch.service.admission import within_limits
+from quotorch.service.admission import plan_within
 from quotorch.service.limits import MEGABYTE, Limits, at_most
 from quotorch.service.packing import pack
-from quotorch.training import storage
-from quotorch.training.data import Samples, read_samples
-from quotorch.training.images import check_images
-from quotorch.training.job import check_same_data, stored_run, train
-from quotorch.training.run import Run
-from quotorch.training.settings import Settings, flag
+from quotorch.service.store import Job
+from quotorch.training.job import train
+from quotorch.training.options import flag
+from quotorch.training.settings import Settings
 
+Answer = TypeVar("Answer", bound=BaseModel)
 _POLL_SECONDS = 0.3
 _PATIENCE_SECONDS = 120  # with a server that has stopped answering, as it does while it restarts
 
@@ -37,7 +41,7 @@ class UnreachableError(UserError):
 
 
 class NoResultError(UserError):
-    """The job will never give one."""
+    """The job has failed, was cancelled or is gone."""
 
 
 class Server:
@@ -54,12 +58,14 @@ class Server:
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise UnreachableError(f"cannot reach the server {self.url}: {error}") from error
 
-    def json(self, method: str, route: str, **options: Any) -> Any:
+    def answer(self, model: type[Answer], method: str, route: str, **options: Any) -> Answer:
         with self.ask(method, route, **options) as response:
             try:
-                return json.loads(response.read())
+                return model.model_validate(json.loads(response.read()))
             except ValueError as error:
-                raise UserError(f"{self.url} is no quotorch server: its answer is no JSON") from error
+                raise UserError(
+                    f"{self.url} is no quotorch server: its answer is not in the expected form"
+                ) from error
 
     def _refusal(self, response: httpx.Response) -> UserError:
         if response.status_code == httpx.codes.UNAUTHORIZED:
@@ -76,84 +82,84 @@ class Server:
         return kind(f"the server refused: {detail}")
 
 
-def train_remotely(url: str, data: Path, out: Path, given: Settings, *, resume: bool) -> dict[str, Any]:
+def train_remotely(
+    url: str, data: Path, out: Path, given: Settings, *, resume: bool, progress: bool
+) -> dict[str, Any]:
     token, run = token_from_environment(), Run(out)
     if token is None:
         raise UserError("--server needs the server's token: set QUOTORCH_TOKEN")
     if not url.lower().startswith(("http://", "https://")):
         raise UserError(f"--server is {url}: begin it with http:// or https://")
     ticket = run.ticket
-    if not (resume and ticket.exists()) and stored_run(run, resume) is not None:
+    if not (resume and ticket.exists()) and run.to_resume(resume) is not None:
         if run.state() != "finished":
             raise UserError(f"{run.folder} was begun without a server: drop --server to resume it")
-        return train(data, out, resume=True, **given.as_dict())  # it only checks them, and gives the scores
+        return train(data, out, resume=True, **given.as_dict())  # which only checks and gives the scores
     with httpx.Client(headers={"Authorization": f"Bearer {token}"}, timeout=30) as http, _claimed(run):
         server, samples = Server(url.rstrip("/"), http), read_samples(data, split="train")
-        fingerprint = samples.fingerprint()
         if not ticket.exists():
-            job = _submit(server, samples, given)
-            storage.write_json(ticket, {"server": server.url, "job": job, "data_fingerprint": fingerprint})
-        issued = storage.read_json(ticket)
-        check_same_data(issued, fingerprint, run)
+            fingerprint, job = samples.fingerprint(), _submit(server, samples, given, progress)
+            storage.write_json(ticket, Ticket(server=server.url, job=job, data_fingerprint=fingerprint))
+        issued = storage.read_json(ticket, Ticket)
+        run.check_same_data(issued.data_fingerprint, samples)
         try:
-            _follow(server, issued["job"], given)
-            _fetch(server, issued["job"], run)
+            _follow(server, issued.job, given, progress)
+            _fetch(server, issued.job, run)
         except NoResultError as error:
-            if issued["server"] != server.url:
-                raise UserError(f"{error}; it was sent to {issued['server']}") from error
+            if issued.server != server.url:
+                raise UserError(f"{error}; it was sent to {issued.server}") from error
             ticket.unlink()
             raise
         except (UnreachableError, KeyboardInterrupt) as error:
             reason = str(error) or "interrupted"
             raise UserError(
-                f"{reason}. Job {issued['job']} stays on the server: add --resume to follow it"
+                f"{reason}. Job {issued.job} stays on the server: add --resume to follow it"
             ) from error
         ticket.unlink()
-    return storage.read_json(run.scores)
+    return run.summary().model_dump()
 
 
 @contextlib.contextmanager
 def _claimed(run: Run) -> Iterator[None]:
-    """Locked, and removed again if nothing came of it."""
+    """Lock the folder. If it was made for this and stays empty, remove it again."""
     made, held = not run.folder.exists(), False
     try:
         with run.locked():
             held = True
             yield
     finally:
-        if made and held and not any(path.name != ".lock" for path in run.folder.iterdir()):
+        if made and held and not any(path.name != LOCK for path in run.folder.iterdir()):
             shutil.rmtree(run.folder)
 
 
-def _submit(server: Server, samples: Samples, given: Settings) -> str:
-    """What can be refused without the upload is, first."""
-    stated = server.json("GET", "limits")
-    limits = Limits(**{field.name: stated[field.name] for field in dataclasses.fields(Limits)})
+def _submit(server: Server, samples: Samples, given: Settings, progress: bool) -> str:
+    """Upload the job, after refusing here whatever the server would refuse."""
+    limits = server.answer(RootModel[Limits], "GET", "limits").root
     at_most(limits.files, len(samples), "the number of samples")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they come with the job
-        within_limits(samples, given, limits)
+        warnings.simplefilter("ignore")  # the server sends the same warnings with the job
+        plan_within(limits, samples, given)
     if samples.features is None:
         size = sum(path.stat().st_size for path in map(Path, samples.names))
         at_most(limits.upload_mb, math.ceil(size / MEGABYTE), "the upload in MB")
-        check_images(samples.names, progress=True)
+        check_images(samples.names, progress=progress)
     with tempfile.TemporaryFile() as file:
         pack(samples, file)
         at_most(limits.upload_mb, math.ceil(file.tell() / MEGABYTE), "the upload in MB")
         with tqdm.wrapattr(
-            file, "read", total=file.tell(), desc="uploading and checking", delay=1
+            file, "read", total=file.tell(), desc="uploading and checking", delay=1, disable=not progress
         ) as counted:
             form = {"files": {"data": ("data", counted)}, "data": {"settings": json.dumps(given.as_dict())}}
-            return server.json("POST", "jobs", **form, timeout=httpx.Timeout(60, read=None))["id"]
+            return server.answer(Job, "POST", "jobs", **form, timeout=httpx.Timeout(60, read=None)).id
 
 
-def _states(server: Server, job: str) -> Iterator[dict[str, Any]]:
-    yield server.json("GET", f"jobs/{job}")
+def _states(server: Server, job: str) -> Iterator[Job]:
+    yield server.answer(Job, "GET", f"jobs/{job}")
     heard = time.monotonic()
     while True:
         time.sleep(_POLL_SECONDS)
         try:
-            yield server.json("GET", f"jobs/{job}")
+            yield server.answer(Job, "GET", f"jobs/{job}")
             heard = time.monotonic()
         except UnreachableError:
             warnings.warn(
@@ -163,33 +169,36 @@ def _states(server: Server, job: str) -> Iterator[dict[str, Any]]:
                 raise
 
 
-def _follow(server: Server, job: str, given: Settings) -> None:
+def _follow(server: Server, job: str, given: Settings, progress: bool) -> None:
+    """Wait until the job has finished, and pass on its warnings."""
     warned = 0
-    with tqdm(desc=f"job {job}", unit="epoch") as bar:
-        for state in _states(server, job):
+    with tqdm(desc=f"job {job}", unit="epoch", disable=not progress) as bar:
+        for now in _states(server, job):
             for name, value in given.as_dict().items():
-                if state["settings"].get(name) != value:
+                if now.settings.get(name) != value:
                     raise UserError(
                         f"job {job} was not begun with {flag(name)} {value}: drop the option to resume"
                     )
-            for message in state["warnings"][warned:]:
+            for message in now.warnings[warned:]:
                 warnings.warn(message, stacklevel=1)
-            warned, progress = len(state["warnings"]), state["progress"]
-            stage = progress["stage"] if progress else "preparing"
-            bar.set_description(
-                f"job {job}, {stage if state['state'] == 'running' else state['state']}", refresh=False
-            )
-            if progress:
-                bar.total, bar.n = progress["epochs"], progress["epoch"]
-                score = {} if progress["score"] is None else {"score": f"{progress['score']:.1%}"}
-                bar.set_postfix({"loss": f"{progress['loss']:.4f}", **score}, refresh=False)
-            bar.refresh()
-            if state["state"] == "finished":
+            warned = len(now.warnings)
+            _show(now, bar)
+            if now.state == "finished":
                 return
-            if state["state"] in ("failed", "cancelled"):
+            if now.ended:
                 raise NoResultError(
-                    f"job {job} " + (f"failed: {state['error']}" if state["error"] else "was cancelled")
+                    f"job {job} " + (f"failed: {now.error}" if now.error else "was cancelled")
                 )
+
+
+def _show(job: Job, bar: tqdm) -> None:
+    stage = job.progress.stage if job.progress else "preparing"
+    bar.set_description(f"job {job.id}, {stage if job.state == 'running' else job.state}", refresh=False)
+    if job.progress:
+        bar.total, bar.n = job.progress.epochs, job.progress.epoch
+        score = {} if job.progress.score is None else {"score": f"{job.progress.score:.1%}"}
+        bar.set_postfix({"loss": f"{job.progress.loss:.4f}", **score}, refresh=False)
+    bar.refresh()
 
 
 def _fetch(server: Server, job: str, run: Run) -> None:
@@ -199,6 +208,7 @@ def _fetch(server: Server, job: str, run: Run) -> None:
         try:
             with zipfile.ZipFile(file) as model:
                 for path in run.finished_files():  # by our names, whatever else the archive holds
-                    storage.write_bytes(path, model.read(path.name))
+                    if path != run.plan or path.name in model.namelist():  # an older server sends no plan
+                        storage.write_bytes(path, model.read(path.name))
         except (zipfile.BadZipFile, KeyError) as error:
             raise UnreachableError(f"the model from {server.url} is damaged: {error}") from error

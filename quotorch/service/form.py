@@ -11,16 +11,15 @@ from starlette.types import Message
 
 from quotorch._errors import UserError
 from quotorch.service.limits import MEGABYTE, Limits, TooLargeError, at_most
-from quotorch.training.settings import OPTIONS, Option
+from quotorch.training.settings import Settings, named
 
 _SETTINGS_BYTES = 64_000
-_JSON_TYPES = {int: "integer", float: "number", bool: "boolean", str: "string"}
 _FIELDS = "send multipart/form-data with a file `data` and, optionally, JSON `settings`"
 
 
 @contextlib.asynccontextmanager
 async def job_form(request: Request, limits: Limits) -> AsyncIterator[tuple[IO[bytes], str | bytes]]:
-    """The upload, which is in a nameless file on disk, and the settings' text."""
+    """The upload, as a temporary file on disk, and the text of the settings."""
     at_most(
         limits.upload_mb,
         math.ceil(int(request.headers.get("content-length", 0)) / MEGABYTE),
@@ -61,8 +60,12 @@ async def job_form(request: Request, limits: Limits) -> AsyncIterator[tuple[IO[b
 
 
 def body_schema(limits: Limits) -> dict[str, Any]:
-    settings = {name: _schema(option) for name, option in OPTIONS.items()}
-    settings["backbone"] |= {"enum": list(limits.backbones), "description": "One of this server's."}
+    settings = Settings.model_json_schema()
+    settings["properties"]["backbone"] |= {
+        "enum": list(limits.backbones),
+        "description": "One of this server's backbones.",
+    }
+    settings["properties"]["loss"]["enum"] = named(settings["properties"]["loss"]["enum"])
     fields = {
         "data": {
             "type": "string",
@@ -70,13 +73,7 @@ def body_schema(limits: Limits) -> dict[str, Any]:
             "description": "A zip of class folders, or an .npz of `features` and `labels`. With the setting "
             "`grouped`: a zip of GROUP/CLASS folders, or an .npz that has `groups` too.",
         },
-        "settings": {
-            "type": "object",
-            "description": "The options of `quotorch train`, as JSON.",
-            "properties": settings,
-            "additionalProperties": False,
-            "default": {},
-        },
+        "settings": settings | {"default": {}},
     }
     form = {
         "schema": {
@@ -88,13 +85,3 @@ def body_schema(limits: Limits) -> dict[str, Any]:
         "encoding": {"settings": {"contentType": "application/json"}},
     }
     return {"requestBody": {"required": True, "content": {"multipart/form-data": form}}}
-
-
-def _schema(option: Option) -> dict[str, Any]:
-    if isinstance(option.kind, tuple):
-        choices = [one for one in option.kind if one != "custom"]
-        return {"type": "string", "enum": choices, "description": option.help}
-    bound = {"exclusiveMinimum" if option.above else "minimum": option.least}
-    return {"type": _JSON_TYPES[option.kind], "description": option.help} | (
-        bound if option.kind in (int, float) else {}
-    )

@@ -1,4 +1,4 @@
-"""Samples as an upload, from which the server reads the same samples in the same order."""
+"""Packs samples into an upload, from which the server reads the same samples in the same order."""
 
 import json
 import os
@@ -8,8 +8,8 @@ from typing import IO
 
 import numpy as np
 
+from quotorch.data import Samples
 from quotorch.service.archive import LISTING
-from quotorch.training.data import Samples
 
 
 def pack(samples: Samples, file: IO[bytes]) -> None:

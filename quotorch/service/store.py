@@ -32,24 +32,25 @@ class QueueFullError(UserError):
 
 class Progress(BaseModel):
     stage: Literal["training", "refitting"]
-    epoch: int = Field(description="The last one that is complete.")
+    epoch: int = Field(description="The last epoch that is complete.")
     epochs: int
     loss: float
-    score: float | None = Field(None, description="On held-out data: MAP@R, or few-shot accuracy.")
+    score: float | None = Field(None, description="MAP@R or few-shot accuracy, on the held-out data.")
 
 
 class Job(BaseModel):
     id: str
     state: Literal["queued", "running", "finished", "failed", "cancelled"]
     created: datetime
-    settings: dict[str, Any] = Field(description="As they were given.")
+    settings: dict[str, Any] = Field(description="The settings as they were given.")
     samples: int
     warnings: list[str]
     progress: Progress | None = Field(None, description="Null until the first epoch is complete.")
     scores: dict[str, dict[str, Any]] | None = Field(
-        None, description="On held-out data, as fractions, of the `untrained` features, `pca` and `trained`."
+        None,
+        description="The held-out scores, as fractions, under the keys `untrained`, `pca` and `trained`.",
     )
-    helped: bool | None = Field(None, description="Whether `trained` beat the other two.")
+    helped: bool | None = Field(None, description="Whether the trained model beat both the others.")
     error: str | None = Field(None, description="Why the job failed.")
 
     @property
@@ -121,7 +122,7 @@ class Store:
             raise UserError(f"{self._database} is damaged, or not quotorch's: {error}") from error
 
     def token(self) -> str:
-        """Made once and kept, so that waiting clients outlast a restart."""
+        """The token is made once and kept, so that waiting clients outlast a restart."""
         path = self.folder / "token"
         path.touch(0o600)
         if not path.read_bytes().strip():
@@ -167,7 +168,7 @@ class Store:
         return None
 
     def update(self, job: str, state: str, **details: Any) -> bool:
-        """False, and no change, if the job has ended or is gone."""
+        """Set the job's state and details. If it has ended or is gone, change nothing and return False."""
         change = f"UPDATE jobs SET state = ?, details = json_patch(details, ?) WHERE id = ? AND {_OPEN}"
         return bool(self._run(f"{change} RETURNING 1", state, json.dumps(details), job))
 

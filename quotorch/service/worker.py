@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from quotorch._errors import UserError
+from quotorch._machine import choose_machine
 from quotorch._table import printable
+from quotorch.runs import storage
+from quotorch.runs.folder import Run
 from quotorch.service import archive
 from quotorch.service.store import Job, Store
-from quotorch.training import storage
 from quotorch.training.job import train_run
 from quotorch.training.loop import TrainingWarning
-from quotorch.training.machine import choose_machine
-from quotorch.training.run import Run
 from quotorch.training.settings import Settings
 
 
@@ -46,14 +46,16 @@ def work_on(job: Job, store: Store, machine: dict[str, Any]) -> None:
             watch=watch,
         )
         with storage.replacing(files.model) as scratch, zipfile.ZipFile(scratch, "w") as model:
-            for path in run.finished_files():
+            for path in filter(
+                Path.exists, run.finished_files()
+            ):  # a job of an older server has no plan.json
                 model.write(path, path.name)
     except Exception as error:
         traceback.print_exc()
         reason = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         store.update(job.id, "failed", error=printable(archive.as_uploaded(reason, files.data)))
     else:
-        store.update(job.id, "finished", scores=summary["scores"], helped=summary["helped"])
+        store.update(job.id, "finished", scores=summary.scores, helped=summary.helped)
 
 
 def _end_with_the_server() -> None:

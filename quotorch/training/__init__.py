@@ -1,1 +1,5 @@
-"""Data sets, models, the training loop, run folders and reports."""
+"""Settings and data give a plan, the plan names a method, and one loop trains by it."""
+
+from quotorch.training import _old_paths
+
+_old_paths.register()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,81 +11,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from quotorch import optim
-from quotorch.nn._pca import principal_directions
-from quotorch.training import checkpoint
-from quotorch.training.data import Samples
-from quotorch.training.features import features_of
-from quotorch.training.loading import image_batches
-from quotorch.training.loop import Loss, Objective, train_epochs
-from quotorch.training.machine import Machine
-from quotorch.training.methods import Criterion, build_criterion, build_sampler, usable_rows
-from quotorch.training.model import Embedder
-from quotorch.training.run import Run
-from quotorch.training.scoring import Scores, few_shot_scores, retrieval_scores, validation_episodes
-from quotorch.training.settings import Settings
+from quotorch.data.batches import image_batches
+from quotorch.models.embedder import Embedder
+from quotorch.runs import checkpoint
+from quotorch.runs.folder import Run
+from quotorch.training.loop import Objective, train_epochs
+from quotorch.training.methods.base import Criterion, Method
+from quotorch.training.task import Task
 
 Watch = Callable[[dict[str, Any]], None]  # is told the stage, epoch, epochs, loss and score after each epoch
-
-
-@dataclass
-class Task:
-    """What every fit of a job shares."""
-
-    settings: Settings
-    samples: Samples
-    codes: Tensor
-    features: Tensor  # from the backbone before any training
-    model: Embedder
-    machine: Machine
-    custom_loss: Loss | None = None
-    watch: Watch | None = None
-
-    @property
-    def criterion_name(self) -> str:
-        return "accuracy" if self.settings.method == "episodic" else "map_at_r"
-
-    @torch.no_grad()
-    def embed(self, rows: Tensor) -> Tensor:
-        """On the device, in evaluation mode."""
-        features, backbone = self.features[rows], self.model.backbone
-        if self.settings.finetune and backbone is not None:
-            if self.machine.ranks > 1:  # each rank has batch statistics of its own
-                for buffer in backbone.buffers():
-                    torch.distributed.broadcast(buffer, 0)
-            was_training = backbone.training
-            features = features_of(backbone, self.samples.take(rows).names, self.machine, cache=False)
-            backbone.train(was_training)
-        return self.model.head(features.to(self.machine.device))
-
-    def score(self, embeddings: Tensor, rows: Tensor, *, learned: bool = True) -> Scores:
-        codes = self.codes[rows]
-        scores = retrieval_scores(embeddings, codes)
-        if self.settings.method == "episodic":
-            comparer = self.model.comparer if learned else None
-            scores |= few_shot_scores(
-                embeddings, codes, comparer, **validation_episodes(codes, self.settings.shots)
-            )
-        return scores
-
-    def principal_axes(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the leading directions. With fewer samples than directions, the rest are arbitrary."""
-        features, dim = self.features[rows], self.settings.dim
-        mean = features.mean(0)
-        padded = (
-            torch.cat([features, mean.expand(max(0, dim - len(rows)), -1)]) if len(rows) < dim else features
-        )
-        return mean, principal_directions(padded, len(mean), dim).float()
-
-    @torch.no_grad()
-    def start(self, rows: Tensor) -> None:
-        """Start the head as PCA of these rows. A backbone from scratch has no features worth that yet."""
-        head = self.model.head
-        head.layer.reset_parameters()
-        if self.settings.finetune and not self.settings.pretrained:
-            nn.init.orthogonal_(head.layer.weight)
-            return
-        for target, value in zip((head.center, head.layer.weight), self.principal_axes(rows), strict=True):
-            target.copy_(value)
 
 
 @dataclass
@@ -97,10 +31,12 @@ class Fit:
 
 
 class TaskBatches:
+    """The batches of some rows of a task. Each pass over it is the next epoch."""
+
     def __init__(self, task: Task, rows: Tensor, criterion: Criterion, epochs: int, done: int) -> None:
         self.task, self.rows, self.criterion, self.epochs, self.epoch = task, rows, criterion, epochs, done
-        part = replace(task.samples, features=None).take(rows)
-        self.sampler = build_sampler(task.settings, part.labels, part.groups)
+        part = task.plan.samples.without_features().take(rows)
+        self.sampler = task.settings.sampler(part.labels, part.groups)
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -118,7 +54,7 @@ class TaskBatches:
             requests = [(rows.tolist(), [*seed, step]) for step, rows in enumerate(batches)]
             steps = task.model.backbone.preprocessing
             inputs = image_batches(
-                task.samples.names, requests, steps, machine, augment=task.settings.augment
+                task.plan.samples.names, requests, steps, machine, augment=task.settings.augment
             )
         codes = task.codes[self.rows]
         for step, (rows, batch) in enumerate(zip(batches, inputs, strict=True)):
@@ -128,12 +64,21 @@ class TaskBatches:
 
 
 def fit(
-    task: Task, rows: Tensor, *, epochs: int, judged: Tensor | None = None, run: Run | None = None
+    task: Task,
+    rows: Tensor,
+    *,
+    epochs: int,
+    judged: Tensor | None = None,
+    run: Run | None = None,
+    watch: Watch | None = None,
 ) -> Fit:
-    """Train the model from its present state, and leave it in the one that is best on the ``judged`` rows."""
+    """Train the model from its present state, and leave it in the one that is best on the `judged` rows.
+
+    With a `run`, it goes on from that run's checkpoint, and writes a new one after each epoch.
+    """
     s, machine, model = task.settings, task.machine, task.model
-    result = Fit(build_criterion(s, model, task.custom_loss).to(machine.device))
-    objective = Objective(model if s.finetune else model.head, result.criterion)
+    result = Fit(s.criterion(model.comparer, task.custom_loss))
+    objective = Objective(model if s.finetune else model.head, result.criterion).to(machine.device)
     optimizer = _optimizer(s, objective, model)
     scaler = torch.amp.GradScaler(
         machine.device.type, enabled=bool(s.finetune) and machine.precision == torch.half
@@ -144,13 +89,13 @@ def fit(
         if judged is not None:
             entry |= task.score(task.embed(judged), judged)
         result.history.append(entry)
-        if _best_epoch(result.history, task) == entry["epoch"]:
+        if _best_epoch(result.history, s) == entry["epoch"]:
             state.keep_as_best()
 
     if run is None or not state.restore(machine.on_first(lambda: checkpoint.read(run.checkpoint))):
         judge({"epoch": 0})
     done = len(result.history) - 1
-    batches = TaskBatches(task, usable_rows(s, task.codes, rows), result.criterion, s.epochs, done)
+    batches = TaskBatches(task, task.plan.usable(rows, task.codes), result.criterion, s.epochs, done)
     first_step, steps = done * len(batches), epochs * len(batches)
     # A head alone keeps its rate, so that its best epoch is also how long to train it on more data.
     scheduler = torch.optim.lr_scheduler.LambdaLR(
@@ -168,33 +113,35 @@ def fit(
         trained, batches, optimizer, epochs=epochs, done=done, scheduler=scheduler, scaler=scaler, label=label
     ):
         judge({"epoch": epoch.number, "loss": epoch.loss})
-        score = result.history[-1].get(task.criterion_name)
+        score = result.history[-1].get(s.judged_by)
         if score is not None:
             epoch.show(score=f"{score:.1%}")
         if run is not None:
             machine.on_first(lambda: state.save(run.checkpoint))
-        if task.watch is not None:
-            task.watch(
+        if watch is not None:
+            watch(
                 {"stage": stage, "epoch": epoch.number, "epochs": epochs, "loss": epoch.loss, "score": score}
             )
     result.class_weights = result.criterion.class_weights()
     state.return_to_best()
-    result.best_epoch = _best_epoch(result.history, task)
+    result.best_epoch = _best_epoch(result.history, s)
     return result
 
 
-def _best_epoch(history: list[dict[str, Any]], task: Task) -> int:
-    if not task.settings.validation or task.criterion_name not in history[0]:
+def _best_epoch(history: list[dict[str, Any]], s: Method) -> int:
+    if not s.validation or s.judged_by not in history[0]:
         return history[-1]["epoch"]
-    return max(history, key=lambda entry: entry[task.criterion_name])["epoch"]
+    return max(history, key=lambda entry: entry[s.judged_by])["epoch"]
 
 
-def _optimizer(s: Settings, objective: Objective, model: Embedder) -> torch.optim.Optimizer:
+def _optimizer(s: Method, objective: Objective, model: Embedder) -> torch.optim.Optimizer:
     backbone = list(model.backbone.parameters()) if s.finetune and model.backbone is not None else []
     known = set(backbone)
-    groups = [{"params": [parameter for parameter in objective.parameters() if parameter not in known]}]
+    groups: list[dict[str, Any]] = [
+        {"params": [parameter for parameter in objective.parameters() if parameter not in known]}
+    ]
     if backbone:
-        groups.append({"params": backbone, "lr": s.backbone_lr})  # type: ignore[dict-item]
+        groups.append({"params": backbone, "lr": s.backbone_lr})
     if s.optimizer == "sgd":
         return optim.RiemannianSGD(groups, s.lr, momentum=0.9, weight_decay=s.weight_decay)
     kind = optim.RiemannianAdam if s.optimizer == "adam" else optim.RiemannianRMSprop

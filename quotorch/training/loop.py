@@ -13,8 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from quotorch._errors import UserError
-
-Loss = Callable[[Tensor, Tensor], Tensor]
+from quotorch.training.methods.base import Criterion, Loss
 
 
 class Batches(Protocol):
@@ -26,13 +25,27 @@ class TrainingWarning(UserWarning):
     """Training runs, but is not learning."""
 
 
+class _CriterionModule(torch.nn.Module):
+    """Registers a criterion's modules with torch, so that they are moved, trained and saved."""
+
+    def __init__(self, criterion: Criterion) -> None:
+        super().__init__()
+        self.criterion = criterion
+        for name, part in vars(criterion).items():
+            if isinstance(part, torch.nn.Module):
+                self.add_module(name, part)
+
+    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        return self.criterion(embeddings, labels)
+
+
 class Objective(torch.nn.Module):
-    """A model under a loss: a batch goes in, and its loss and embeddings come out."""
+    """A model and its loss as one module. It takes a batch, and gives the loss and the embeddings."""
 
     def __init__(self, model: torch.nn.Module, loss: Loss) -> None:
         super().__init__()
         self.model = model
-        self.loss = loss
+        self.loss = _CriterionModule(loss) if isinstance(loss, Criterion) else loss
 
     def forward(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         embeddings = self.model(inputs)
@@ -58,7 +71,10 @@ def train_epochs(
     scaler: torch.amp.GradScaler | None = None,
     label: str | None = None,
 ) -> Iterator[Epoch]:
-    """Train on from epoch ``done``, and yield after each. The scheduler steps with each batch."""
+    """Train from epoch `done` on, and yield after each epoch. The scheduler steps with each batch.
+
+    `objective` is called as an `Objective` is. Without a `label` there is no progress bar.
+    """
     scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
     steps = len(batches)
     with tqdm(

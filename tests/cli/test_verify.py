@@ -20,6 +20,7 @@ def run(*arguments):
     return CliRunner().invoke(main, ["verify", *map(str, arguments)])
 
 
+@pytest.mark.slow
 def test_every_geometry_passes(device, tmp_path):
     plot = tmp_path / "new" / "slopes.png"
     result = run("--device", device, "--dtype", "float32", "--json", "--plot", plot)
@@ -31,6 +32,7 @@ def test_every_geometry_passes(device, tmp_path):
     assert Image.open(plot).width > 1000
 
 
+@pytest.mark.slow
 def test_a_failure_sets_the_exit_status(monkeypatch):
     monkeypatch.setattr(command, "_METRICS", ())
     monkeypatch.setattr(command, "_RETRACTION_ORDERS", {"qr": 1})

@@ -8,8 +8,8 @@ import pytest
 import scipy.io
 from PIL import Image
 
-from quotorch.training.data import read_samples
-from quotorch.training.images import check_images, open_image
+from quotorch.data import read_samples
+from quotorch.data.images import check_images, open_image
 from tests.data_sets import picture, write_images
 
 

@@ -5,13 +5,10 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from click.testing import CliRunner
 from PIL import Image
 
 from quotorch.cli import main
-from quotorch.losses import TripletLoss
-from quotorch.training.loop import Objective, TrainingWarning, train_epochs
 
 pytestmark = pytest.mark.usefixtures("_offline_in_a_scratch_folder")
 
@@ -28,6 +25,7 @@ def write_mnist(raw):
         (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, count) + labels.tobytes())
 
 
+@pytest.mark.slow
 def test_digits_demo_beats_untrained_pca():
     output = subprocess.check_output([sys.executable, "-m", "quotorch", "demo", "--json"], text=True)
     report = json.loads(output)
@@ -53,25 +51,3 @@ def test_mnist_offline_or_damaged_gets_one_line(tmp_path):
         result = CliRunner().invoke(main, ["demo", "mnist", "--data", folder])
         assert (result.exit_code, len(result.output.splitlines())) == (1, 1)
         assert message in result.stderr
-
-
-def test_import_is_silent_and_light():
-    heavy = "{'sklearn', 'matplotlib', 'torchvision', 'PIL', 'fastapi', 'click', 'timm'}"
-    script = f"import sys, quotorch; print({heavy} & set(sys.modules))"
-    result = subprocess.run([sys.executable, "-W", "error", "-c", script], capture_output=True, text=True)
-    assert (result.stdout, result.stderr) == ("set()\n", "")
-
-
-def train_once(inputs, labels):
-    model = torch.nn.Linear(3, 2)
-    optimizer = torch.optim.SGD(model.parameters())
-    return list(train_epochs(Objective(model, TripletLoss()), [(inputs, labels)], optimizer, epochs=1))
-
-
-def test_training_reports_what_keeps_it_from_learning():
-    with pytest.warns(TrainingWarning, match="no batch had a positive pair"):
-        train_once(torch.randn(4, 3), torch.arange(4))
-    with pytest.warns(TrainingWarning, match="collapsed"):
-        train_once(torch.ones(4, 3), torch.arange(4) // 2)
-    with pytest.raises(ValueError, match="diverged in epoch 1"):
-        train_once(torch.full((4, 3), torch.nan), torch.arange(4) // 2)

@@ -15,12 +15,13 @@ import numpy as np
 import pytest
 
 from quotorch._errors import UserError
+from quotorch.data import read_samples
 from quotorch.service import archive
 from quotorch.service.limits import Limits
-from quotorch.training.data import read_samples
 from tests.data_sets import picture
 from tests.service.serving import TOKEN, npz, serving, until, zipped
 
+pytestmark = pytest.mark.slow
 LIMITS = ["--max-upload-mb", 1, "--max-unpacked-mb", 5, "--max-files", 100, "--max-job-size", 5000]
 LABELS = np.arange(40) % 4
 ROWS = np.random.default_rng(0).normal(size=(40, 6))
@@ -116,6 +117,13 @@ BAD = {
     "upload size": (bytes(1_100_000), {}, 413, "upload in MB is 2"),
     "unpacked size": (zipped([("a/x.png", bytes(6_000_000))]), {}, 413, "unpacked size in MB is 6"),
     "file count": (zipped((f"a/{n}.png", b"") for n in range(101)), {}, 413, "file count is 101"),
+    "file count that lies": (
+        (content := zipped((f"a/{n}.png", b"") for n in range(101)))[:-14] + bytes(4) + content[-10:],
+        {},
+        413,
+        "file count is 101",
+    ),
+    "long names": (zipped((letter * 60_000, b"") for letter in "abc"), {}, 413, "list of names is too long"),
     "claimed rows": (claiming((10**12, 2)), {}, 413, "row count"),
     "claimed size": (claiming((2, 10**12)), {}, 413, "unpacked size"),
     "job size": (FEATURES, {"epochs": 200}, 413, "samples × epochs, is 8,000"),

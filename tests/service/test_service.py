@@ -16,6 +16,7 @@ import quotorch as qt
 from tests.data_sets import TINY_NET, command, refusal, report_of, write_features, write_images
 from tests.service.serving import TOKEN, entries_of, serving, until, zipped
 
+pytestmark = pytest.mark.slow
 ENDLESS = {"epochs": 1000, "classes_per_batch": 2, "samples_per_class": 2}
 
 
@@ -38,7 +39,10 @@ def features(tmp_path):
 
 
 def contents(run):
-    return {name: (run / name).read_bytes() for name in ("run.json", "model.safetensors", "scores.json")}
+    return {
+        name: (run / name).read_bytes()
+        for name in ("plan.json", "run.json", "model.safetensors", "scores.json")
+    }
 
 
 def fetched(server, job, run):

@@ -3,10 +3,11 @@ import json
 import numpy as np
 import pytest
 
-from quotorch.training.data import Samples
-from quotorch.training.groups import ReadyGroupsSampler, in_groups
-from quotorch.training.holdout import hold_out
-from tests.data_sets import refusal, report_of, write_features
+from quotorch.data import Samples
+from quotorch.data.groups import in_groups
+from quotorch.data.holdout import hold_out
+from quotorch.samplers._ready_groups import ReadyGroupsSampler
+from tests.data_sets import refusal, report_of
 
 
 def uneven_cells():
@@ -42,8 +43,8 @@ def test_folders_around_the_groups_are_passed_over():
     assert (samples.labels, samples.groups) == (["a/1", "b"] * 2, ["shop", "shop", "street", "street"])
 
 
-def test_training_on_the_groups_of_an_npz(tmp_path):
-    pool = write_features(tmp_path / "pool.npz")
+def test_training_on_the_groups_of_an_npz(features, tmp_path):
+    pool = features
     np.savez(tmp_path / "groups.npz", **np.load(pool), groups=np.arange(300) % 2)
     options = ["--out", tmp_path / "run", "--grouped", "--dim", 8, "--lr", 0.02, "--epochs", 30]
     assert "array `groups`" in refusal("train", pool, *options)

@@ -1,38 +1,23 @@
 """Training, mostly on features, which is quick."""
 
-import contextlib
-import json
-import os
-import signal
-import subprocess
-import sys
-import time
-
 import numpy as np
 import pytest
 import torch
 from pytorch_metric_learning.losses import ArcFaceLoss, MultiSimilarityLoss
 
 import quotorch as qt
-from quotorch.training import machine, report, storage
-from quotorch.training.holdout import hold_out
-from quotorch.training.run import Run
-from tests.data_sets import TINY_NET, command, refusal, report_of, write_features, write_images
-
-QUICK = {"dim": 8, "lr": 0.02, "epochs": 12, "progress": False}
-
-
-@pytest.fixture
-def features(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(report, "_tsne", lambda *_: (None, {}))  # slow, and tested with the report
-    return write_features(tmp_path / "features.npz")
+from quotorch.data.holdout import hold_out
+from quotorch.runs.folder import Run
+from tests.data_sets import (
+    QUICK,
+    command,
+    refusal,
+    weights,
+    write_features,
+)
 
 
-def weights(run):
-    return Run(run).weights.read_bytes()
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -139,146 +124,6 @@ def test_an_unknown_setting_is_refused(features):
         qt.train(features, "run", epoch=3)
 
 
-def test_nothing_is_overwritten(features, tmp_path):
-    summary = report_of("train", features, "--out", "run", "--epochs", 1)
-    before = weights("run")
-    assert "finished run" in refusal("train", features, "--out", "run")
-    assert "is no run" in refusal("train", features, "--out", tmp_path)
-    assert "begun with --epochs 1, not 2" in refusal(
-        "train", features, "--out", "run", "--resume", "--epochs", 2
-    )
-    assert "other data" in refusal("train", write_features("other.npz", seed=1), "--out", "run", "--resume")
-    assert report_of("train", features, "--out", "run", "--resume") == summary
-    assert weights("run") == before
-    with Run("busy").locked():
-        assert "another process" in refusal("train", features, "--out", "busy")
-
-
-def test_a_newer_or_damaged_run_is_refused(features):
-    qt.train(features, "run", **QUICK | {"epochs": 1})
-    run = Run("run")
-    run.weights.write_bytes(weights("run")[:-9])
-    assert "model.safetensors is damaged" in refusal("evaluate", "run", features)
-    run.description.write_text(json.dumps({"format_version": 99}))
-    assert "newer quotorch" in refusal("evaluate", "run", features)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"optimizer": "sgd"},
-        {"method": "two-stream", "head": "quotient"},
-        {"method": "episodic", "network": "relation"},
-        {"consistency": 0.1, "optimizer": "rmsprop"},
-        {"backbone": "convnet", "image_size": 16, "method": "episodic", "augment": "drawing"},
-    ],
-    ids=lambda settings: "-".join(map(str, settings.values())),
-)
-def test_a_run_stopped_at_each_write_ends_as_an_unbroken_one(features, tmp_path, monkeypatch, settings):
-    data = write_images(tmp_path / "images") if "backbone" in settings else features
-    settings = QUICK | {"epochs": 4} | settings
-    expected = qt.train(data, "unbroken", **settings)
-    write, written = storage.write_bytes, set()
-
-    def write_and_die(path, content):
-        write(path, content)
-        if (path, content) not in written:
-            written.add((path, content))
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(storage, "write_bytes", write_and_die)
-    with pytest.raises(KeyboardInterrupt):
-        qt.train(data, "broken", **settings)
-    summary = None
-    while summary is None:
-        with contextlib.suppress(KeyboardInterrupt):
-            summary = qt.train(data, "broken", resume=True, progress=False)
-    assert len(written) >= 8  # the description, four checkpoints, the weights, the report and the scores
-    assert summary == expected
-    assert weights("broken") == weights("unbroken")
-
-
-def started(*line, ranks):
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={ranks}",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
-    environment = os.environ | {
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
-    line = [sys.executable, *(launcher if ranks > 1 else []), *map(str, line)]
-    return subprocess.Popen(line, stdout=subprocess.PIPE, env=environment, text=True)
-
-
-def launch(out, *options, ranks=1):
-    return started("-m", "quotorch", "train", "--out", out, "--json", *options, ranks=ranks)
-
-
-def finished(process):
-    output = process.communicate()[0]
-    assert process.returncode == 0
-    return json.loads(output)
-
-
-@pytest.mark.parametrize(("ranks", "method"), [(1, "batch"), (2, "episodic")])
-def test_a_killed_process_resumes(features, tmp_path, ranks, method):
-    options = [write_images(tmp_path / "images"), *TINY_NET, "--epochs", 15, "--method", method]
-    unbroken, doomed = (launch(out, *options, ranks=ranks) for out in ("unbroken", "broken"))
-    while not Run("broken").checkpoint.exists() and doomed.poll() is None:
-        time.sleep(0.01)
-    doomed.send_signal(
-        signal.SIGKILL if ranks == 1 else signal.SIGTERM
-    )  # torchrun passes that on to its ranks
-    doomed.communicate()
-    assert Run("broken").state() == "unfinished"
-    assert finished(launch("broken", options[0], "--resume", "--workers", 1, ranks=ranks)) == finished(
-        unbroken
-    )
-    assert weights("broken") == weights("unbroken")
-
-
-@pytest.mark.parametrize("method", [["--method", "two-stream"], ["--consistency", 0.01]], ids=lambda m: m[0])
-def test_two_ranks_learn(features, method):
-    assert finished(launch("run", features, "--dim", 8, "--lr", 0.03, "--epochs", 20, *method, ranks=2))[
-        "helped"
-    ]
-
-
-def test_the_process_group_ends_with_the_training(features, tmp_path):
-    """Its threads end with it. One that lives on can abort the process as Python exits."""
-    (tmp_path / "script.py").write_text(
-        "import weakref, quotorch, torch\n"
-        "groups, nca = [], quotorch.losses.NCALoss()\n"
-        "def loss(*batch):\n"
-        "    groups.append(weakref.ref(torch.distributed.group.WORLD))\n"
-        "    return nca(*batch)\n"
-        "quotorch.train('features.npz', 'run', loss=loss, dim=8, epochs=1, progress=False)\n"
-        "if torch.distributed.is_initialized() or groups[0]() is not None:\n"
-        "    raise SystemExit('the group lives on')\n"
-    )
-    process = started("script.py", ranks=2)
-    process.communicate()
-    assert process.returncode == 0
-
-
-@pytest.mark.parametrize(
-    ("patched", "ranks", "kind", "workers"),
-    [(False, 2, "cpu", 0), (True, 2, "cpu", 3), (False, 1, "cpu", 3), (False, 2, "cuda", 3)],
-)
-def test_an_old_python_forks_no_workers_beside_gloo(monkeypatch, recwarn, patched, ranks, kind, workers):
-    monkeypatch.setattr(machine, "_FORKS_BESIDE_GLOO", patched)
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: ranks)
-    with machine.joining_ranks(machine.Machine(torch.device(kind), torch.float32, 3, False)) as joined:
-        assert joined.workers == workers
-    assert any("without workers" in str(warning.message) for warning in recwarn) == (workers == 0)
-
-
 @pytest.mark.parametrize("method", [{"method": "episodic"}, {"method": "two-stream"}, {"consistency": 0.1}])
 def test_classes_too_small_for_a_method_are_named_and_spoil_nothing(features, method):
     data = np.load(features)
@@ -286,7 +131,7 @@ def test_classes_too_small_for_a_method_are_named_and_spoil_nothing(features, me
     np.savez("uneven.npz", features=data["features"][kept], labels=data["labels"][kept])
     with pytest.warns(UserWarning, match="samples of a class: '0', '12', '15' and 7 more"):
         qt.train("uneven.npz", "run", **QUICK | {"epochs": 3} | method)
-    settings = Run("run").describe()["settings"]
+    settings = Run("run").describe().settings
     assert settings.get("samples_per_class", settings.get("queries")) >= 4
 
 

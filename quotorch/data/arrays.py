@@ -1,0 +1,69 @@
+"""An .npz of features and labels."""
+
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from quotorch._errors import UserError
+from quotorch.data.samples import Samples, tidy
+
+_FEATURES = ("features", "embeddings", "x", "data", "arr_0")
+_LABELS = ("labels", "y", "targets", "target", "arr_1")
+
+
+def read_arrays(path: Path, labelled: bool) -> Samples:
+    features, labels, names, groups = _load(path, _FEATURES, _LABELS, ("paths",), ("groups",))
+    if features is None or (labels is None and labelled):
+        raise UserError(f"{path} lacks an array: save it as np.savez(file, features=..., labels=...)")
+    if features.ndim != 2 or features.size == 0 or features.dtype.kind not in "fiub":
+        raise UserError(
+            f"the features in {path} are {features.dtype} of shape {features.shape}: give rows of numbers"
+        )
+    with np.errstate(over="ignore"):
+        features = np.ascontiguousarray(features, dtype=np.float32)
+    broken = np.flatnonzero(~np.isfinite(features).all(1))
+    if len(broken):
+        raise UserError(
+            f"{len(broken)} rows of {path} hold NaN or infinity, first row {broken[0]}: remove them"
+        )
+    count = len(features)
+    return Samples(
+        [f"row {row}" for row in range(count)] if names is None else _texts(names, count, f"paths in {path}"),
+        [""] * count if labels is None else _texts(labels, count, f"labels in {path}"),
+        torch.from_numpy(features),
+        None if groups is None else _texts(groups, count, f"groups in {path}"),
+    )
+
+
+def _load(path: Path, *aliases: tuple[str, ...]) -> list[np.ndarray | None]:
+    if not zipfile.is_zipfile(path):
+        raise UserError(f"{path} is no .npz archive, or is cut short: save it with np.savez")
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            keys = {key.lower(): key for key in archive.files}
+            return [
+                next((np.asarray(archive[keys[n]]) for n in names if n in keys), None) for names in aliases
+            ]
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise UserError(
+                f"{path} holds pickled objects, which are never loaded: save the labels as labels.astype(str)"
+            ) from error
+        raise UserError(f"{path} is damaged: {error}") from error
+
+
+def _texts(values: np.ndarray, count: int, what: str) -> list[str]:
+    if values.shape not in ((count,), (count, 1)):
+        raise UserError(f"the {what} have shape {values.shape}: give one for each of the {count} rows")
+    if values.dtype.kind == "f":
+        if not (np.isfinite(values) & (values == values.round())).all():
+            raise UserError(f"the {what} hold fractions or NaN: give whole numbers or strings")
+        values = values.astype(np.int64)
+    items = values.ravel().tolist()
+    return [
+        tidy(item.decode(errors="backslashreplace") if isinstance(item, bytes) else str(item))
+        for item in items
+    ]

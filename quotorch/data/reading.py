@@ -1,0 +1,123 @@
+"""Reads the samples of whatever a user points at. Folders of images are read here, and the rest nearby."""
+
+import os
+import posixpath
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from quotorch._errors import UserError
+from quotorch.data.arrays import read_arrays
+from quotorch.data.published import read_published
+from quotorch.data.samples import PARTS, Samples, is_image_name, some_of
+from quotorch.data.table import read_table
+
+_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
+
+
+def read_samples(path: Path, *, split: str = "all", labelled: bool = True) -> Samples:
+    """If the data is divided into parts, `split` picks "train", "test" or "all". Other data is read whole."""
+    path = path.expanduser()
+    if not path.exists():
+        raise UserError(f"{path} does not exist")
+    if path.is_dir():
+        return read_published(path, split) or read_folder(path, split, labelled)
+    if path.suffix.lower() == ".npz":
+        return read_arrays(path, labelled)
+    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        return read_table(path, split, labelled)
+    if is_image_name(path.name) and not labelled:
+        return Samples([str(path)], [""])
+    raise UserError(
+        f"cannot read {path}: give a folder of class folders, a .csv of paths and labels, or an .npz"
+    )
+
+
+def is_divided(folder: Path) -> bool:
+    return _parts_of(folder, "all") != [folder]
+
+
+def is_of_images(folder: Path) -> bool:
+    """Whether it is one class of images, or class folders, and not a general folder with some pictures."""
+    inner = [path for path in _entries(folder) if path.is_dir()] or [folder]
+    return all(any(is_image_name(path.name) for path in _entries(one)) for one in inner)
+
+
+def unwrapped(folder: Path) -> Path:
+    """Step into the folder for as long as it holds one folder and nothing else."""
+    while len(inner := _entries(folder)) == 1 and inner[0].is_dir():
+        (folder,) = inner
+    return folder
+
+
+def read_folder(folder: Path, split: str, labelled: bool) -> Samples:
+    images, others = [], []
+    roots = _parts_of(folder, split)
+    for root in roots:
+        for path in _files(root, ()):
+            if is_image_name(path.name):
+                images.append((path, "/".join(path.relative_to(root).parts[:-1])))
+            else:
+                others.append(path)
+    labels = {label for _, label in images}
+    outermost = posixpath.commonpath(list(labels)) if len(labels) > 1 else ""  # unzipping leaves a wrapper
+    loose = [path for path, label in images if labelled and label == outermost]
+    folder = roots[0] if len(roots) == 1 else folder
+    if not images:
+        found = f" It holds {some_of(others)}." if others else ""
+        raise UserError(f"{folder} holds no JPEG, PNG, WebP, TIFF, BMP or GIF images.{found}")
+    if len(loose) == len(images):
+        raise UserError(f"the images in {folder} have no classes: put each class in a folder, or give a .csv")
+    if others:
+        warnings.warn(f"skipped, as no image format that is read: {some_of(others)}", stacklevel=1)
+    mixed = next(
+        (
+            label
+            for _, label in images
+            if {"test", "val", "query", "gallery"} & set(label.lower().split("/")[:-1])
+        ),
+        None,
+    )
+    if mixed and labelled:
+        warnings.warn(
+            f"{mixed!r} counts as a class of its own: name the folder of one part instead", stacklevel=1
+        )
+    if loose:
+        warnings.warn(f"skipped, as in no class folder: {some_of(loose)}", stacklevel=1)
+    return Samples.of_images(pair for pair in images if pair[1] != outermost or not labelled)
+
+
+def _parts_of(folder: Path, split: str) -> list[Path]:
+    """Folders named train and test that hold class folders divide the data, and are no part of a label."""
+    inner = {path.name.lower(): path for path in _entries(folder) if path.is_dir()}
+    if len(inner) == 1 and not set(inner) & set(PARTS["train"]):  # a wrapper, as unzipping leaves
+        (only,) = inner.values()
+        within = [only] if only.is_symlink() else _parts_of(only, split)
+        return [folder] if within == [only] else within
+    found = {part: [inner[name] for name in names if name in inner] for part, names in PARTS.items()}
+    parts = found["train"] + found["test"]
+    if not (found["train"] and all(any(map(Path.is_dir, _entries(part))) for part in found["train"])):
+        return [folder]
+    if not found["test"] and len(inner) > len(parts):
+        return [folder]  # "train" is one class among others
+    if split == "all":
+        return parts
+    if not found[split]:
+        raise UserError(f"{folder} has a train folder and no test folder: name the folder to score")
+    return found[split][:1]
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(
+        path for path in folder.iterdir() if path.name[0] != "." and path.name.lower() not in _CLUTTER
+    )
+
+
+def _files(folder: Path, above: tuple[str, ...]) -> Iterator[Path]:
+    real = os.path.realpath(folder)
+    if real not in above:  # a link may lead back up
+        for path in _entries(folder):
+            if path.is_dir():
+                yield from _files(path, (*above, real))
+            else:
+                yield path

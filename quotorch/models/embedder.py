@@ -1,0 +1,128 @@
+"""The model that `train` makes and `load` returns."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from quotorch._errors import UserError
+from quotorch.data.images import upright_rgb
+from quotorch.models.backbones import Backbone
+from quotorch.nn import PrototypicalNetwork, QuotientLinear, RelationNetwork, StiefelLinear
+
+Inputs = Sequence[str | os.PathLike[str] | Image.Image] | Any
+
+
+def build_layer(kind: str, features: int, dim: int, *, metric: str | None = None) -> nn.Linear:
+    if kind == "plain":
+        return nn.Linear(features, dim, bias=False)
+    if kind == "quotient":
+        return QuotientLinear(features, dim, metric=metric or "preconditioned")
+    return StiefelLinear(features, dim)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    backbone: str | None  # None for a model of features
+    pretrained: bool
+    features: int
+    dim: int
+    head: str
+    metric: str | None
+    relation: bool
+
+
+class Head(nn.Module):
+    """Centre the features, project them, and scale the result to length one."""
+
+    center: Tensor
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.register_buffer("center", torch.zeros(architecture.features))
+        self.layer = build_layer(
+            architecture.head, architecture.features, architecture.dim, metric=architecture.metric
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return nn.functional.normalize(self.layer(features - self.center), dim=1)
+
+
+class Embedder(nn.Module):
+    """The model that `train` saves and `load` returns. Its embeddings have length one.
+
+    Called as a torch module, it takes features or, if it has a backbone, (n, 3, size, size) RGB images
+    with values from 0 to 1.
+    """
+
+    def __init__(self, architecture: Architecture, backbone: Backbone | None) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.backbone = backbone
+        self.head = Head(architecture)
+        identity = nn.Identity()
+        self.comparer = (
+            RelationNetwork(identity, shape=architecture.dim)
+            if architecture.relation
+            else PrototypicalNetwork(identity)
+        )
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.head(inputs if self.backbone is None else self.backbone(inputs))
+
+    @torch.no_grad()
+    def embed(self, inputs: Inputs) -> Tensor:
+        """Embed samples as users have them.
+
+        Args:
+            inputs: Image files or PIL images, or an array of features if the model was trained on those.
+
+        Returns:
+            The (n, dim) embeddings, on the CPU.
+        """
+        was_training, device = self.training, self.head.center.device
+        if isinstance(inputs, str | os.PathLike | Image.Image):
+            inputs = [inputs]
+        try:
+            self.eval()
+            parts = [
+                self(self._batch(inputs[i : i + 32]).to(device)).cpu() for i in range(0, len(inputs), 32)
+            ]
+        finally:
+            self.train(was_training)
+        return torch.cat([torch.empty(0, self.architecture.dim), *parts])
+
+    def classify(self, support: Inputs, support_labels: Any, queries: Inputs) -> list[Any]:
+        """Label queries from a few examples of each class.
+
+        Args:
+            support: The examples, in any form that `embed` takes.
+            support_labels: The label of each example.
+            queries: The samples to label.
+
+        Returns:
+            One of `support_labels` for each query.
+        """
+        return self.comparer.classify(self.embed(support), support_labels, self.embed(queries))
+
+    def _batch(self, inputs: Inputs) -> Tensor:
+        if self.backbone is None:
+            if isinstance(inputs[0], str | os.PathLike | Image.Image):
+                raise UserError("this model was trained on features: give an array of them")
+            features = torch.as_tensor(inputs, dtype=torch.float32)
+            if features.dim() != 2 or features.shape[1] != self.architecture.features:
+                raise UserError(f"this model takes features of shape (n, {self.architecture.features})")
+            return features
+        if not all(isinstance(one, str | os.PathLike | Image.Image) for one in inputs):
+            raise UserError(
+                "`embed` takes paths or PIL images: for a tensor of pixels, call the model itself"
+            )
+        steps = self.backbone.preprocessing
+        images = (
+            upright_rgb(one) if isinstance(one, Image.Image) else steps.open(os.fspath(one)) for one in inputs
+        )
+        return torch.stack([steps.centered(image) for image in images]) / 255

@@ -1,0 +1,130 @@
+"""A backbone's features of images, each computed once and kept in a cache."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from quotorch._errors import UserError
+from quotorch._machine import Machine
+from quotorch.data.batches import image_batches
+from quotorch.data.images import check_images
+from quotorch.models.backbones import Backbone
+
+_BATCH_PIXELS = 16 * 224**2  # on a CPU, larger batches fall out of its cache
+
+
+def features_of(backbone: Backbone, paths: Sequence[str], machine: Machine, *, cache: bool = True) -> Tensor:
+    """The (n, width) features of these images, on the CPU. Under torchrun, the processes share the work.
+
+    With `cache`, unreadable images are named before the work starts.
+    """
+    mine = paths[machine.rank :: machine.ranks]
+    compute = _cached if cache else _uncached
+
+    def my_share() -> Tensor:
+        features = compute(backbone.eval(), mine, machine, False)
+        if backbone.preprocessing.mirror:
+            features.add_(compute(backbone, mine, machine, True)).div_(2)
+        return features
+
+    shares = machine.on_each(my_share)
+    if len(shares) == 1:
+        return shares[0]
+    features = shares[0].new_empty(len(paths), shares[0].shape[1])
+    for rank, share in enumerate(shares[: len(paths)]):
+        features[rank :: machine.ranks] = share
+    return features
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "quotorch"
+    return Path(os.environ.get("QUOTORCH_CACHE") or default).expanduser()
+
+
+@torch.no_grad()
+def _computed(
+    backbone: Backbone, paths: Sequence[str], machine: Machine, mirrored: bool
+) -> Iterator[tuple[list[int], Tensor]]:
+    size = min(256, max(1, _BATCH_PIXELS // backbone.preprocessing.size**2))
+    size *= 1 if machine.device.type == "cpu" else 8
+    chunks = [list(range(len(paths))[start : start + size]) for start in range(0, len(paths), size)]
+    batches = image_batches(paths, [(rows, [0]) for rows in chunks], backbone.preprocessing, machine)
+    for rows, images in zip(chunks, batches, strict=True):
+        yield rows, backbone.view(images.flip(3) if mirrored else images).cpu()
+
+
+def _uncached(backbone: Backbone, paths: Sequence[str], machine: Machine, mirrored: bool) -> Tensor:
+    return torch.cat(
+        [torch.empty(0), *(features for _, features in _computed(backbone, paths, machine, mirrored))]
+    )
+
+
+def _cached(backbone: Backbone, paths: Sequence[str], machine: Machine, mirrored: bool) -> Tensor:
+    table = np.empty((len(paths), backbone.width()), dtype=np.float32)
+    keys = [_identity(path) + b" mirrored" * mirrored for path in paths]
+    with _opened_cache(backbone) as cache:
+        missing = []
+        for row, key in enumerate(keys):
+            found = cache.execute("SELECT features FROM images WHERE file = ?", (key,)).fetchone()
+            if found is None:
+                missing.append(row)
+            else:
+                table[row] = np.frombuffer(found[0], np.float32)
+        new = [paths[row] for row in missing]
+        if not mirrored:
+            check_images(new, progress=machine.progress)
+        with tqdm(
+            total=len(new),
+            desc="mirrored" if mirrored else "features",
+            unit="image",
+            disable=not machine.progress,
+            delay=1,
+        ) as bar:
+            for places, features in _computed(backbone, new, machine, mirrored):
+                rows = [missing[place] for place in places]
+                table[rows] = features.numpy()
+                with cache:
+                    entries = [(keys[row], table[row].tobytes()) for row in rows]
+                    cache.executemany("INSERT OR REPLACE INTO images VALUES (?, ?)", entries)
+                bar.update(len(rows))
+    return torch.from_numpy(table)
+
+
+def _identity(path: str) -> bytes:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    return os.fsencode(f"{os.path.abspath(path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+
+
+@contextlib.contextmanager
+def _opened_cache(backbone: Backbone) -> Iterator[sqlite3.Connection]:
+    """One file for each backbone, named by all that its features depend on."""
+    settings = (
+        str(backbone.network),
+        backbone.precision,
+        np.hstack(dataclasses.astuple(backbone.preprocessing)[:4]),
+    )
+    digest = hashlib.sha256(repr(settings).encode())
+    for tensor in backbone.state_dict().values():
+        digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    path = cache_folder() / f"features-1-{digest.hexdigest()[:24]}.sqlite"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.closing(sqlite3.connect(path, timeout=60)) as cache:
+            cache.execute("CREATE TABLE IF NOT EXISTS images (file BLOB PRIMARY KEY, features BLOB)")
+            yield cache
+    except (sqlite3.Error, OSError) as error:
+        raise UserError(
+            f"cannot use the cache {path} ({error}): delete it, or set QUOTORCH_CACHE to another folder"
+        ) from error

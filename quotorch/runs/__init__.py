@@ -1,0 +1,1 @@
+"""A run's folder: its formats, checkpoints, atomic writes and report."""

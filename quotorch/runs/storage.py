@@ -1,0 +1,72 @@
+"""Reads and writes files so that each is whole or absent, at whatever moment the process is killed."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import safetensors.torch
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from quotorch._errors import UserError
+
+Model = TypeVar("Model", bound=BaseModel)
+PARTIAL = ".partial"
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path to write to, which then takes the place of `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def write_json(path: Path, value: BaseModel) -> None:
+    write_bytes(path, (json.dumps(value.model_dump(), indent=2) + "\n").encode())
+
+
+def read_json(path: Path, model: type[Model]) -> Model:
+    return parsed(path.read_bytes(), model, path)
+
+
+def parsed(text: str | bytes, model: type[Model], source: object) -> Model:
+    """JSON text as a model. `source` names it in the error."""
+    try:
+        return model.model_validate(json.loads(text))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"])) or "its content"
+        raise UserError(f"{source} is damaged, or not quotorch's ({place}: {fault['msg']})") from error
+    except ValueError as error:
+        raise UserError(f"{source} is damaged: {error}") from error
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: BaseModel | None = None) -> None:
+    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    write_bytes(path, safetensors.torch.save(copies, {"notes": json.dumps(notes and notes.model_dump())}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
+    """The tensors, and the notes as JSON text."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            names = file.keys()
+            notes = (file.metadata() or {}).get("notes", "null")
+            return {name: file.get_tensor(name).clone() for name in names}, notes
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged: {error}") from error

@@ -1,0 +1,1 @@
+"""A trained model at work: embedding data, searching it and scoring the searches."""

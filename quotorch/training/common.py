@@ -1,0 +1,137 @@
+"""The options that every method has. Their defaults were chosen on held-out parts of training sets."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from quotorch.models.names import DINO, SCRATCH
+from quotorch.training.options import AUTO, COMMON, HEAD, IMAGES, LEARNING, Needs, needs_choice, option
+
+_RATES = {"adam": 0.001, "rmsprop": 0.0005, "sgd": 0.03}
+_OF_IMAGES = Needs("images, not features", lambda s: s.backbone)
+_FINETUNING = Needs("--finetune", lambda s: s.finetune)
+
+
+class CommonOptions(BaseModel):
+    """A field that is None was not given or, in a plan, has no effect there."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", defer_build=True)
+
+    dim: int = option(
+        COMMON, "How many numbers an embedding has.", shown="64, or the features' width if less", least=2
+    )
+    epochs: int = option(
+        COMMON,
+        "How many passes over the data to train for. The best one is kept.",
+        shown="10 to 100, by the size of the data",
+        least=1,
+    )
+    backbone: str = option(
+        COMMON,
+        f"The network that turns an image into features: {DINO}, a name from timm, torchvision/NAME, "
+        f"or {SCRATCH}, a small network that is trained from scratch.",
+        shown=DINO,
+        needs=_OF_IMAGES,
+    )
+    pretrained: bool = option(
+        IMAGES,
+        "Start the backbone from its published weights.",
+        default=lambda s: s.backbone != SCRATCH,
+        shown=f"yes, except for {SCRATCH}",
+        needs=_OF_IMAGES,
+    )
+    finetune: bool = option(
+        COMMON,
+        "Train the backbone as well as the head. This is much slower.",
+        default=lambda s: not s.pretrained,
+        shown="no, unless it starts from scratch",
+        needs=_OF_IMAGES,
+    )
+    validation: float = option(
+        COMMON,
+        "The share of the data that is held out to judge the training. 0 holds out nothing.",
+        default=0.2,
+        least=0,
+        most=0.5,
+    )
+    refit: bool = option(
+        COMMON,
+        "After judging, train again on all the data for the best number of epochs, and save that model.",
+        default=True,
+        shown="yes",
+        needs=Needs(
+            "features or a frozen backbone, and --validation above 0",
+            lambda s: s.validation and not s.finetune,
+        ),
+    )
+    seed: int = option(
+        COMMON, "Decides everything that is random, so that a run can be repeated.", default=0, least=0
+    )
+
+    image_size: int = option(
+        IMAGES,
+        "The side, in pixels, of the square that each image is scaled to.",
+        shown="the size that the backbone was made for",
+        needs=_OF_IMAGES,
+        least=1,
+    )
+    mirror: bool = option(
+        IMAGES,
+        "Average the features of each image and its mirror image, which takes twice as long.",
+        default=AUTO,
+        shown="yes, if that scores better on the held-out data",
+        needs=Needs("a frozen backbone", lambda s: s.backbone and not s.finetune),
+    )
+    augment: Literal["photo", "drawing", "none"] = option(
+        IMAGES,
+        "How training images are varied. photo crops and mirrors them; drawing warps and turns them.",
+        default="photo",
+        needs=_FINETUNING,
+    )
+
+    head: Literal["stiefel", "quotient", "plain"] = option(
+        HEAD,
+        "The kind of linear layer. stiefel is an orthonormal frame with scales, quotient learns the metric "
+        "itself, and plain has no geometry.",
+        default="stiefel",
+    )
+    metric: Literal["preconditioned", "scale-invariant", "euclidean"] = option(
+        HEAD,
+        "The Riemannian metric of a quotient head, which shapes its steps.",
+        default="preconditioned",
+        needs=needs_choice("head", "quotient"),
+    )
+
+    # `Settings` adds the choices of these two, from the list of methods.
+    method: str = option(LEARNING, "How samples are drawn and compared.")
+    loss: str = option(LEARNING, "What training minimizes. Each method has its own losses.")
+    optimizer: Literal["adam", "sgd", "rmsprop"] = option(
+        LEARNING, "The rule that updates the weights. sgd has a momentum of 0.9.", default="adam"
+    )
+    lr: float = option(
+        LEARNING,
+        "The learning rate: how large a step the optimizer takes.",
+        default=lambda s: _RATES[s.optimizer] * (3 if s.from_scratch else 1),
+        shown=", ".join(f"{rate} for {name}" for name, rate in _RATES.items())
+        + "; three times that from scratch",
+        above=0,
+    )
+    backbone_lr: float = option(
+        IMAGES,
+        "The learning rate of the backbone.",
+        default=lambda s: s.lr / 100 if s.pretrained else s.lr,
+        shown="a hundredth of --lr; all of it from scratch",
+        needs=_FINETUNING,
+        above=0,
+    )
+    weight_decay: float = option(
+        LEARNING, "How strongly the weights are pulled towards zero.", default=0.0, least=0
+    )
+
+    @property
+    def from_scratch(self) -> bool:
+        """Whether a backbone is trained from random weights."""
+        return bool(self.finetune and not self.pretrained)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in self if value is not None}

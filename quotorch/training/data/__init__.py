@@ -1,6 +1,0 @@
-"""Users' data sets: folders, tables, feature files and published layouts."""
-
-from quotorch.training.data.reading import read_samples
-from quotorch.training.data.samples import Samples
-
-__all__ = ["Samples", "read_samples"]

@@ -1,0 +1,94 @@
+"""How an option is declared. Its flag, keyword, help, check and default all come from that one line."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+from pydantic.fields import FieldInfo
+
+AUTO = "auto"  # in a plan, the value of an option that only the features can decide
+
+# The headings of `train --help`, in their order. A method may add its own, which come after these.
+COMMON = "Common options"
+IMAGES = "Images"
+HEAD = "The head, which maps features to embeddings"
+LEARNING = "How the head learns"
+TOPICS = (COMMON, IMAGES, HEAD, LEARNING)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """A condition on the other settings, without which an option has no effect and is refused."""
+
+    words: str
+    holds: Callable[[Any], object]
+
+
+def needs_choice(name: str, *values: str) -> Needs:
+    return Needs(f"{flag(name)} {' or '.join(values)}", lambda settings: getattr(settings, name) in values)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Option:
+    """
+    Attributes:
+        topic: Its heading in the help.
+        help: What it does, in a sentence or two.
+        default: A value, or a function of the settings that are declared before it. None leaves the
+            default to `Method.sized`, which knows the data.
+        shown: The default in words, where it is no plain value.
+        needs: When it has an effect.
+        least: A number's lowest value.
+        above: A value that a number must exceed.
+        most: A number's highest value.
+    """
+
+    topic: str
+    help: str
+    default: Any = None
+    shown: str = ""
+    needs: Needs | None = None
+    least: float | None = None
+    above: float | None = None
+    most: float | None = None
+
+    def field(self) -> Any:
+        """A pydantic field that carries this option. Its value None means "not given"."""
+        bounds: dict[str, Any] = {"ge": self.least, "gt": self.above, "le": self.most}
+        if self.most is None and (self.least, self.above) != (None, None):
+            bounds["lt"] = 2**63  # what a tensor can hold
+        return Field(None, description=self.described(), json_schema_extra=self, **bounds)
+
+    def __call__(self, schema: dict[str, Any]) -> None:
+        """pydantic calls this with the field's JSON schema, where None would pass for the default."""
+        del schema["default"]
+
+    def applies(self, settings: Any) -> bool:
+        return self.needs is None or bool(self.needs.holds(settings))
+
+    def default_in_words(self) -> str:
+        return self.shown or str(self.default)
+
+    def described(self) -> str:
+        needs = f" Needs {self.needs.words}." if self.needs else ""
+        return f"{self.help}{needs}  [default: {self.default_in_words()}]"
+
+    def range_in_words(self) -> str:
+        if self.most is not None:
+            return f"from {self.least} to {self.most}"
+        return f"of at least {self.least}" if self.above is None else f"above {self.above}"
+
+
+def option(topic: str, help: str, **details: Any) -> Any:
+    """Declare a field of the settings. `Option` explains the details."""
+    return Option(topic, help, **details).field()
+
+
+def option_of(field: FieldInfo) -> Option:
+    assert isinstance(field.json_schema_extra, Option)
+    return field.json_schema_extra

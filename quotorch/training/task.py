@@ -1,0 +1,124 @@
+"""A plan made ready to train: its model, its features, and the choices that needed those features."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from quotorch._machine import Machine
+from quotorch.data import Samples
+from quotorch.models.backbones import Backbone, build_backbone
+from quotorch.models.embedder import Embedder
+from quotorch.models.features import features_of
+from quotorch.nn._pca import principal_directions
+from quotorch.runs.scores import Scores, few_shot_scores, retrieval_scores
+from quotorch.training.methods.base import Loss, Method
+from quotorch.training.options import AUTO
+from quotorch.training.plan import Plan
+
+_WORTH_MIRRORING = 0.01  # of MAP@R
+
+
+@dataclass(frozen=True)
+class Task:
+    """What every fit of a job shares."""
+
+    plan: Plan
+    chosen: dict[str, Any]  # a value for each setting that is "auto" in the plan
+    codes: Tensor
+    features: Tensor  # from the backbone before any training
+    model: Embedder
+    machine: Machine
+    custom_loss: Loss | None
+
+    @property
+    def settings(self) -> Method:
+        """The plan's settings, with what was chosen in place of "auto"."""
+        return self.plan.settings.model_copy(update=self.chosen)
+
+    @torch.no_grad()
+    def embed(self, rows: Tensor) -> Tensor:
+        """The embeddings of these rows, on the device, with the backbone in evaluation mode."""
+        features, backbone = self.features[rows], self.model.backbone
+        if self.settings.finetune and backbone is not None:
+            if self.machine.ranks > 1:  # each rank has batch statistics of its own
+                for buffer in backbone.buffers():
+                    torch.distributed.broadcast(buffer, 0)
+            was_training = backbone.training
+            features = features_of(backbone, self.plan.samples.take(rows).names, self.machine, cache=False)
+            backbone.train(was_training)
+        return self.model.head(features.to(self.machine.device))
+
+    def score(self, embeddings: Tensor, rows: Tensor, *, learned: bool = True) -> Scores:
+        """`learned` is false for embeddings that are not the model's, and so don't suit its comparer."""
+        codes = self.codes[rows]
+        scores, episodes = retrieval_scores(embeddings, codes), self.settings.episodes_to_score(codes)
+        if episodes is not None:
+            scores |= few_shot_scores(embeddings, codes, self.model.comparer if learned else None, **episodes)
+        return scores
+
+    def principal_axes(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the leading directions. With fewer samples than directions, the rest are arbitrary."""
+        features, dim = self.features[rows], self.settings.dim
+        mean = features.mean(0)
+        if len(rows) < dim:
+            features = torch.cat([features, mean.expand(dim - len(rows), -1)])
+        return mean, principal_directions(features, len(mean), dim).float()
+
+    @torch.no_grad()
+    def start(self, rows: Tensor) -> None:
+        """Start the head as PCA of these rows, or at random if the backbone's features are random too."""
+        head = self.model.head
+        head.layer.reset_parameters()
+        if self.settings.from_scratch:
+            nn.init.orthogonal_(head.layer.weight)
+            return
+        for target, value in zip((head.center, head.layer.weight), self.principal_axes(rows), strict=True):
+            target.copy_(value)
+
+
+def prepare(plan: Plan, machine: Machine, custom_loss: Loss | None = None) -> Task:
+    """Build the model, compute the features, start the head, and choose what the plan left open."""
+    s, features, backbone = plan.settings, plan.samples.features, None
+    torch.manual_seed(s.seed)
+    if features is None:
+        backbone = build_backbone(s.backbone, pretrained=s.pretrained, size=s.image_size)
+    model, chosen = Embedder(plan.architecture, backbone).to(machine.device), {}
+    if backbone is not None:
+        features = _image_features(backbone, plan, machine)
+        chosen = {"mirror": backbone.preprocessing.mirror} if s.mirror == AUTO else {}
+    assert features is not None
+    task, rows = (
+        Task(plan, chosen, plan.samples.codes(), features, model, machine, custom_loss),
+        plan.holdout.training,
+    )
+    task.start(rows)
+
+    @torch.no_grad()
+    def at_the_start() -> Tensor:
+        centered = features[rows] - features[rows].mean(0)
+        return model.head(centered.to(machine.device) + model.head.center).cpu()
+
+    return dataclasses.replace(task, chosen=chosen | s.choices(at_the_start, task.codes[rows]))
+
+
+def _image_features(backbone: Backbone, plan: Plan, machine: Machine) -> Tensor:
+    """Also sets whether the backbone averages over mirror images."""
+    backbone.precision = machine.precision
+    features, mirror = features_of(backbone, plan.samples.names, machine), plan.settings.mirror
+    if mirror == AUTO:
+        held = plan.holdout.validation
+        mirror = _mirror_helps(backbone, plan.samples.take(held), features[held], machine)
+    backbone.preprocessing = dataclasses.replace(backbone.preprocessing, mirror=bool(mirror))
+    return features_of(backbone, plan.samples.names, machine) if mirror else features
+
+
+def _mirror_helps(backbone: Backbone, held: Samples, features: Tensor, machine: Machine) -> bool:
+    """Mirroring helps with most photos, and harms where left and right differ. It also doubles the time."""
+    backbone.preprocessing = dataclasses.replace(backbone.preprocessing, mirror=True)
+    both = features_of(backbone, held.names, machine)
+    without, with_it = (retrieval_scores(normalize(one), held.labels)["map_at_r"] for one in (features, both))
+    return with_it > without + _WORTH_MIRRORING

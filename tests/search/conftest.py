@@ -1,0 +1,1 @@
+from tests.image_runs import _no_downloads, images, run, seen  # noqa: F401

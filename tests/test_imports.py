@@ -1,0 +1,71 @@
+"""What is loaded when, and the import paths that users' programs and pickles name."""
+
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import quotorch as qt
+from quotorch.training._old_paths import MOVED
+from tests.data_sets import QUICK
+
+
+def printed(script):
+    result = subprocess.run([sys.executable, "-W", "error", "-c", script], capture_output=True, text=True)
+    assert result.stderr == ""
+    return result.stdout.splitlines()[-1]
+
+
+def test_help_and_the_settings_load_nothing_heavy():
+    script = """
+import sys
+from quotorch.cli import main
+from quotorch.training.settings import Settings
+for command in ([], *([name] for name in main.commands)):
+    main([*command, "--help"], standalone_mode=False)
+Settings.of({"method": "episodic", "ways": 3}).for_method()
+print({"torch", "numpy", "sklearn", "matplotlib", "PIL", "fastapi"} & set(sys.modules))
+"""
+    assert printed(script) == "set()"
+
+
+@pytest.mark.slow
+def test_the_library_is_silent_and_light_and_still_warns_of_a_plain_optimizer():
+    script = """
+import sys, torch, quotorch as qt
+layer = qt.nn.StiefelLinear(4, 2)
+assert "quotorch.optim" not in sys.modules
+try:
+    torch.optim.SGD(layer.parameters()).step()
+    print("no warning")
+except UserWarning as warning:
+    assert "ignores the manifold" in str(warning)
+    qt.evaluation, qt.losses, qt.optim, qt.samplers, qt.verify
+    print({"sklearn", "matplotlib", "torchvision", "PIL", "fastapi", "click", "timm"} & set(sys.modules))
+"""
+    assert printed(script) == "set()"
+
+
+def test_the_first_releases_import_paths_lead_to_the_same_things():
+    from quotorch.training.data.reading import read_samples
+    from quotorch.training.images import Preprocessing
+    from quotorch.training.model import Backbone
+    from quotorch.training.run import load
+
+    assert load is qt.load
+    homes = [one.__module__ for one in (read_samples, Preprocessing, Backbone)]
+    assert homes == ["quotorch.data.reading", "quotorch.data.images", "quotorch.models.backbones"]
+    for old in MOVED:
+        assert not hasattr(
+            sys.modules[f"quotorch.training.{old}"], "no_such_name"
+        )  # it imports each new path
+
+
+def test_a_model_that_was_pickled_under_the_old_paths_loads(features):
+    qt.train(features, "run", **QUICK | {"epochs": 1})
+    model, inputs = qt.load("run"), torch.randn(3, 24)
+    old = pickle.dumps(model, protocol=2).replace(b"quotorch.models.embedder", b"quotorch.training.model")
+    assert b"quotorch.training.model\nEmbedder" in old
+    assert torch.equal(pickle.loads(old).embed(inputs), model.embed(inputs))
