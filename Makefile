@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Two processes of one thread each. Tests that share a server or a run are in one file, and stay together.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+# pip compiles nothing below, so Python must keep the bytecode of what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo check test lint docs benchmark
 

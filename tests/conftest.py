@@ -18,6 +18,13 @@ settings.load_profile("quick")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="cuda: there is no GPU here")
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the files that take longest, so that both workers end at about the same time."""
+    items.sort(
+        key=lambda item: item.path.name not in ("test_service.py", "test_processes.py", "test_refusals.py")
+    )
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def device(request):
     return torch.device(request.param)
