@@ -7,7 +7,14 @@ import click
 
 from quotorch._errors import UserError
 from quotorch._table import format_table
-from quotorch.cli.options import PICTURE_SUFFIXES, check_suffix, echo_json, json_option, quiet_option
+from quotorch.cli.options import (
+    PICTURE_SUFFIXES,
+    Unranged,
+    check_suffix,
+    echo_json,
+    json_option,
+    quiet_option,
+)
 
 _TITLES = {"pca": "PCA, untrained", "plain": "plain", "quotient": "quotient", "stiefel": "Stiefel"}
 
@@ -28,6 +35,7 @@ _TITLES = {"pca": "PCA, untrained", "plain": "plain", "quotient": "quotient", "s
 )
 @click.option(
     "--seed",
+    cls=Unranged,
     type=click.IntRange(0, 2**62),
     default=0,
     metavar="N",

@@ -30,7 +30,7 @@ _SEVERAL = click.IntRange(min=2)
     type=_SEVERAL,
     metavar="N",
     help="Score few-shot episodes of this many classes, and not searches. The next three options also "
-    "switch to episodes.  [default: 5]",
+    "switch to episodes.  [default: 5, if one of those is given]",
 )
 @click.option("--shots", type=COUNT, metavar="N", help="Examples of each class in an episode.  [default: 1]")
 @click.option(

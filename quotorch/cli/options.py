@@ -32,6 +32,13 @@ class TopicOption(click.Option):
         self.topic = topic
 
 
+class Unranged(click.Option):
+    """An option whose help leaves out its range, because the upper end is too large to be of interest."""
+
+    def get_help_extra(self, ctx: click.Context) -> Any:
+        return {key: value for key, value in super().get_help_extra(ctx).items() if key != "range"}
+
+
 class TopicCommand(click.Command):
     """Groups the help by topic, in the order in which the topics first appear."""
 
@@ -50,9 +57,7 @@ def topic_option(topic: str, *spellings: str, **details: Any) -> Callable[[Comma
     return click.option(*spellings, cls=TopicOption, topic=topic, **details)
 
 
-json_option = click.option(
-    "--json", "as_json", is_flag=True, help="Print the result as one JSON object, with scores as fractions."
-)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 
 
 def quiet_option(help: str = "Show no progress. Results, warnings and errors are still printed.") -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from quotorch.cli.options import PATH, Command, machine_options, needing_service, quiet_option
+from quotorch.cli.options import PATH, Command, Unranged, machine_options, needing_service, quiet_option
 from quotorch.service.limits import Limits
 
 _LIMITS = {
@@ -23,6 +23,7 @@ def _limit_options(command: Command) -> Command:
         command = click.option(
             f"--max-{name.replace('_', '-')}",
             name,
+            cls=Unranged,
             type=click.IntRange(1, 10**15),
             metavar="N",
             default=getattr(Limits, name),

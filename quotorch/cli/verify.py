@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from quotorch._errors import UserError
-from quotorch.cli.options import check_suffix, echo_json, json_option, quiet_option
+from quotorch.cli.options import Unranged, check_suffix, echo_json, json_option, quiet_option
 
 _SHAPE = (20, 4)
 _METRICS = ("preconditioned", "scale-invariant", "euclidean")
@@ -23,6 +23,7 @@ _RETRACTION_ORDERS = {"qr": 1, "polar": 2, "cayley": 1}
 )
 @click.option(
     "--seed",
+    cls=Unranged,
     type=click.IntRange(0, 2**63),
     metavar="N",
     default=0,

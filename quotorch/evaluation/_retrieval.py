@@ -55,12 +55,41 @@ def retrieval(
     ks = list(ks) if isinstance(ks, Iterable) else [ks]
     for k in ks:
         check_count("each of ks", k)
+    return score_queries(embeddings, labels, max(ks, default=1), gallery, gallery_labels).averaged(ks)
+
+
+@dataclass(frozen=True)
+class QueryScores:
+    """The scores of each query that has a reference of its own class."""
+
+    codes: Tensor  # its class, as a number
+    first_hit: Tensor  # the rank of its nearest classmate, or infinity if that is beyond the depth searched
+    average_precision: Tensor
+    r_precision: Tensor
+
+    def averaged(self, ks: Iterable[int] = (1, 2, 4, 8)) -> RetrievalScores:
+        count = len(self.codes)
+        # Summed in sorted order, so that even the last digit ignores the order of the rows.
+        return RetrievalScores(
+            recall={int(k): int((self.first_hit <= k).sum()) / count for k in ks},
+            map_at_r=float(self.average_precision.sort().values.sum()) / count,
+            r_precision=float(self.r_precision.sort().values.sum()) / count,
+            queries=count,
+        )
+
+
+def score_queries(
+    embeddings: Embeddings,
+    labels: Labels,
+    largest_k: int = 8,
+    gallery: Embeddings | None = None,
+    gallery_labels: Labels | None = None,
+) -> QueryScores:
     task = _Task(embeddings, labels, gallery, gallery_labels)
     classmates = task.classmates()
-    scored = int((classmates > 0).sum())
-    if scored == 0:
+    if not classmates.any():
         raise ValueError("no query has a reference of its own class, so there is nothing to retrieve")
-    depth = min(max([*ks, int(classmates.max())]), task.references)
+    depth = min(max(largest_k, int(classmates.max())), task.references)
     ranks = torch.arange(1, depth + 1, dtype=torch.float64)
     per_query = torch.zeros(len(classmates), 3, dtype=torch.float64)
     for rows, hits in task.hits(depth):
@@ -69,14 +98,7 @@ def retrieval(
         first_hit = torch.where(hits, ranks, torch.inf).amin(1)
         precisions = (counted.cumsum(1) * counted / ranks).sum(1)
         per_query[rows] = torch.stack([first_hit, precisions / r, counted.sum(1).double() / r], 1)
-    # Summed in sorted order, so that even the last digit ignores the order of the rows.
-    first_hit, average_precision, r_precision = per_query.T.contiguous().sort(1).values
-    return RetrievalScores(
-        recall={int(k): int((first_hit <= k).sum()) / scored for k in ks},
-        map_at_r=float(average_precision.sum()) / scored,
-        r_precision=float(r_precision.sum()) / scored,
-        queries=scored,
-    )
+    return QueryScores(task.labels[classmates > 0], *per_query[classmates > 0].T)
 
 
 def knn_error(

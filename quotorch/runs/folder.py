@@ -36,7 +36,7 @@ class Run:
         return [self.plan, self.description, self.weights, self.report, self.scores]
 
     def state(self) -> Literal["new", "begun", "unfinished", "finished"]:
-        """A run that has only begun holds nothing worth keeping yet."""
+        """A "begun" run has settings, but no checkpoint or weights, and so may be overwritten."""
         if self._begun_with() is not None:
             trained = self.checkpoint.exists() or self.weights.exists()
             return "finished" if self.scores.exists() else "unfinished" if trained else "begun"
@@ -112,7 +112,7 @@ class Run:
         return UserError(f"{self.folder} has no weights yet: finish it with `quotorch train --resume`")
 
     def _begun_with(self) -> StoredPlan | None:
-        """Once run.json exists it counts, so that a resumed run doesn't choose anything a second time."""
+        """Prefer run.json to plan.json, so that a resumed run keeps what was chosen for each "auto"."""
         if self.description.exists():
             return self.describe()
         return self._read(self.plan, StoredPlan) if self.plan.exists() else None

@@ -50,7 +50,7 @@ class Summary(Versioned):
     held_out: Literal["classes", "samples", "nothing"]
     training: Part
     validation: Part
-    scores: dict[str, dict[str, Any]]  # of the "untrained" features, of "pca" and of the "trained" model
+    scores: dict[Literal["untrained", "pca", "trained"], dict[str, Any]] = Field(min_length=3)
     criterion: str  # the score that picked the best epoch
     helped: bool
     best_epoch: int

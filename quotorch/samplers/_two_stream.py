@@ -71,9 +71,9 @@ class TwoStreamSampler(SeededSampler):
             yield neat + candidates[~np.isin(candidates, neat)][: self._size].tolist()
 
     def _shuffled_pool(self, random: np.random.Generator) -> list[np.ndarray]:
-        """The shuffled batches, at twice their size.
+        """Rows for each shuffled batch: twice as many as it needs.
 
-        The spares replace samples that the neat batch has too.
+        The spare ones replace samples that the neat batch has too.
         """
         pool: list[np.ndarray] = []
         window = np.arange(2 * self._size)

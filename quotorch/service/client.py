@@ -28,7 +28,7 @@ from quotorch.service.limits import MEGABYTE, Limits, at_most
 from quotorch.service.packing import pack
 from quotorch.service.store import Job
 from quotorch.training.job import train
-from quotorch.training.options import flag
+from quotorch.training.options import as_typed
 from quotorch.training.settings import Settings
 
 Answer = TypeVar("Answer", bound=BaseModel)
@@ -177,7 +177,7 @@ def _follow(server: Server, job: str, given: Settings, progress: bool) -> None:
             for name, value in given.as_dict().items():
                 if now.settings.get(name) != value:
                     raise UserError(
-                        f"job {job} was not begun with {flag(name)} {value}: drop the option to resume"
+                        f"job {job} was not begun with {as_typed(name, value)}: drop the option to resume"
                     )
             for message in now.warnings[warned:]:
                 warnings.warn(message, stacklevel=1)

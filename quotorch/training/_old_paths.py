@@ -5,6 +5,7 @@ A model that was pickled whole names its classes by those paths.
 
 import importlib
 import sys
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -39,11 +40,13 @@ class _Forwarding(ModuleType):
     """Imports the new module only when a name is asked for, because most of them load torch."""
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_"):
-            for path in MOVED[self.__name__.removeprefix("quotorch.training.")]:
-                names = vars(importlib.import_module(f"quotorch.{path}"))
-                if name in names:
-                    return names[name]
+        if name == "__all__" or not name.startswith("_"):
+            names: dict[str, Any] = {}
+            for path in reversed(MOVED[self.__name__.removeprefix("quotorch.training.")]):
+                names |= vars(importlib.import_module(f"quotorch.{path}"))
+            names["__all__"] = [one for one in names if not one.startswith("_")]
+            if name in names:
+                return names[name]
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
 
@@ -52,4 +55,5 @@ def register() -> None:
         path = f"quotorch.training.{old}"
         parent, _, leaf = path.rpartition(".")
         sys.modules[path] = _Forwarding(path)
+        sys.modules[path].__spec__ = ModuleSpec(path, None)
         setattr(sys.modules[parent], leaf, sys.modules[path])

@@ -91,8 +91,8 @@ class CommonOptions(BaseModel):
 
     head: Literal["stiefel", "quotient", "plain"] = option(
         HEAD,
-        "The kind of linear layer. stiefel is an orthonormal frame with scales, quotient learns the metric "
-        "itself, and plain has no geometry.",
+        "The kind of linear layer. With a well-chosen --lr all three do about as well; quotient suffers "
+        "least from a poorly chosen one.",
         default="stiefel",
     )
     metric: Literal["preconditioned", "scale-invariant", "euclidean"] = option(
@@ -113,14 +113,14 @@ class CommonOptions(BaseModel):
         "The learning rate: how large a step the optimizer takes.",
         default=lambda s: _RATES[s.optimizer] * (3 if s.from_scratch else 1),
         shown=", ".join(f"{rate} for {name}" for name, rate in _RATES.items())
-        + "; three times that from scratch",
+        + "; three times as much if the backbone is trained from scratch",
         above=0,
     )
     backbone_lr: float = option(
         IMAGES,
         "The learning rate of the backbone.",
         default=lambda s: s.lr / 100 if s.pretrained else s.lr,
-        shown="a hundredth of --lr; all of it from scratch",
+        shown="a hundredth of --lr; the same as --lr if the backbone is not pretrained",
         needs=_FINETUNING,
         above=0,
     )

@@ -21,7 +21,7 @@ from quotorch.runs.report import render_report
 from quotorch.training.assessment import summarize
 from quotorch.training.fitting import Watch, fit
 from quotorch.training.methods.base import CUSTOM, Loss
-from quotorch.training.options import flag
+from quotorch.training.options import as_typed, flag
 from quotorch.training.plan import make_plan
 from quotorch.training.settings import OPTIONS, Settings
 from quotorch.training.task import Task, prepare
@@ -53,6 +53,7 @@ def train(
         workers: How many processes load images. By default, none on a CPU and up to 8 for a GPU.
         progress: Whether to show progress bars.
         **settings: The command's other options, with `_` for `-`, such as `dim=64` or `finetune=True`.
+            `quotorch train --help` and the reference's page of commands list them all.
 
     Returns:
         The run's scores, as `quotorch train --json` prints them.
@@ -124,11 +125,16 @@ def train_run(
 
 def _resumed(stored: StoredPlan, given: Settings, samples: Samples, run: Run) -> Settings:
     """The settings that the run was begun with, if the given ones and the data agree with them."""
-    settings = Settings.stored(stored.settings)
+    try:
+        settings = Settings.stored(stored.settings)
+    except UserError as error:
+        raise UserError(f"the settings that are stored in {run.folder} are damaged: {error}") from error
     for name, value in given.as_dict().items():
-        if value != getattr(settings, name):
+        before = getattr(settings, name)
+        if value != before:
+            begun = "without" if before is None else f"with {as_typed(name, before)}, not"
             raise UserError(
-                f"{run.folder} was begun with {flag(name)} {stored.settings.get(name)}, not {value}: "
+                f"{run.folder} was begun {begun} {as_typed(name, value)}: "
                 "drop the option to resume, or give --out another folder"
             )
     run.check_same_data(stored.data_fingerprint, settings.for_method().arranged(samples).paired())

@@ -33,9 +33,17 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_typed(name: str, value: object) -> str:
+    """An option and its value, as they are written on the command line."""
+    if isinstance(value, bool):
+        return flag(name if value else f"no_{name}")
+    return f"{flag(name)} {value}"
+
+
 @dataclass(frozen=True)
 class Option:
-    """
+    """One option of `train`.
+
     Attributes:
         topic: Its heading in the help.
         help: What it does, in a sentence or two.
@@ -60,8 +68,6 @@ class Option:
     def field(self) -> Any:
         """A pydantic field that carries this option. Its value None means "not given"."""
         bounds: dict[str, Any] = {"ge": self.least, "gt": self.above, "le": self.most}
-        if self.most is None and (self.least, self.above) != (None, None):
-            bounds["lt"] = 2**63  # what a tensor can hold
         return Field(None, description=self.described(), json_schema_extra=self, **bounds)
 
     def __call__(self, schema: dict[str, Any]) -> None:
@@ -79,9 +85,10 @@ class Option:
         return f"{self.help}{needs}  [default: {self.default_in_words()}]"
 
     def range_in_words(self) -> str:
-        if self.most is not None:
-            return f"from {self.least} to {self.most}"
-        return f"of at least {self.least}" if self.above is None else f"above {self.above}"
+        if None not in (self.least, self.most):
+            return f" from {self.least} to {self.most}"
+        bounds = {"of at least": self.least, "above": self.above, "of at most": self.most}
+        return " and".join(f" {words} {bound}" for words, bound in bounds.items() if bound is not None)
 
 
 def option(topic: str, help: str, **details: Any) -> Any:

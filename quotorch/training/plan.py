@@ -1,6 +1,7 @@
 """From settings and data to a plan: all that can be decided, and refused, before any feature is computed."""
 
 import math
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -105,7 +106,10 @@ def _check_batches(plan: Plan, codes: Tensor) -> None:
         try:
             plan.settings.sampler(part.labels, part.groups)
         except ValueError as error:
-            raise UserError(f"in the part of the data that is trained on, {error}") from error
+            reason = re.sub(
+                r"^\w+", lambda word: flag(word[0]) if word[0] in OPTIONS else word[0], str(error)
+            )
+            raise UserError(f"in the part of the data that is trained on, {reason}") from error
         small |= set(samples.take(rows).labels) - set(part.labels)
     if small:
         least, names = plan.settings.least_class_size(), some_of([repr(label) for label in sorted(small)])

@@ -17,14 +17,20 @@ from quotorch.training.methods import METHODS
 from quotorch.training.methods.base import CUSTOM, Method
 from quotorch.training.options import AUTO, Needs, Option, flag, option_of
 
+_LARGEST: Any = 2**63
+
 
 def _method_and_loss() -> dict[str, Any]:
     """These two fields, with their choices and their help completed from the list of methods."""
     method, loss = (option_of(CommonOptions.model_fields[name]) for name in ("method", "loss"))
-    summaries = "; ".join(f"{one.name} {one.summary}" for one in METHODS)
-    losses = "; ".join(f"{', '.join(named(one.losses))} for {one.name}" for one in METHODS)
+    summaries = ". ".join(f"{one.name}: {one.summary}" for one in METHODS)
+    losses = "; ".join(f"{', '.join(named(one.losses))} for {one.name}" for one in METHODS if one.losses)
     method = dataclasses.replace(method, help=f"{method.help} {summaries}.", shown=METHODS[0].name)
-    loss = dataclasses.replace(loss, help=f"{loss.help[:-1]}: {losses}.", shown="the first of its method")
+    loss = dataclasses.replace(
+        loss,
+        help=f"{loss.help[:-1]}: {losses}.",
+        shown=", ".join(f"{one.losses[0]} for {one.name}" for one in METHODS if one.losses),
+    )
     return {
         "method": (Literal[tuple(one.name for one in METHODS)], method.field()),
         "loss": (Literal[tuple(name for one in METHODS for name in one.losses)], loss.field()),
@@ -39,6 +45,8 @@ def _joined(name: str) -> tuple[Any, Any]:
     shown = "; ".join(f"for {method}, {words}" for method, words in defaults.items())
     needs = [one.needs.words if one.needs else f"--method {method}" for method, one in options.items()]
     first = next(iter(fields))
+    if len({(fields[method].annotation, one.range_in_words()) for method, one in options.items()}) > 1:
+        raise TypeError(f"the methods {', '.join(fields)} give the option {name} different types or bounds")
     joined = dataclasses.replace(
         options[first],
         shown=shown if len(set(defaults.values())) > 1 else defaults[first],
@@ -74,9 +82,11 @@ class Settings(_AllOptions):
     @field_validator("*", mode="before")
     @classmethod
     def _as_python_number(cls, value: Any) -> Any:
-        """NumPy's numbers are numbers too."""
+        """Take NumPy's numbers too, and no number that a tensor can't hold."""
         if isinstance(value, bool) or not isinstance(value, Real):
             return value
+        if not abs(value) < _LARGEST:  # also if it is NaN
+            raise ValueError("out of range")
         return int(value) if isinstance(value, Integral) else float(value)
 
     @classmethod
@@ -89,7 +99,9 @@ class Settings(_AllOptions):
             return cls.model_validate({name: value for name, value in given.items() if value is not None})
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
-            raise UserError(f"{flag(name)} is {given[name]!r}: give {_wanted(name)}") from None
+            huge = error.errors()[0]["type"] == "value_error" and abs(given[name]) >= _LARGEST
+            wanted = _wanted(name) + (" and below 2⁶³" if huge else "")
+            raise UserError(f"{flag(name)} is {given[name]!r}: give {wanted}") from None
 
     @classmethod
     def stored(cls, values: Mapping[str, Any]) -> "Settings":
@@ -117,5 +129,5 @@ def _wanted(name: str) -> str:
     if isinstance(kind, list):
         return f"one of {', '.join(kind)}"
     if kind in (int, float):
-        return f"{'a whole number' if kind is int else 'a number'} {OPTIONS[name].range_in_words()}"
+        return f"{'a whole number' if kind is int else 'a number'}{OPTIONS[name].range_in_words()}"
     return "a name" if kind is str else "true or false"

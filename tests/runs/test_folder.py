@@ -24,7 +24,7 @@ def test_nothing_is_overwritten(features, tmp_path):
     before = weights("run")
     assert "finished run" in refusal("train", features, "--out", "run")
     assert "is no run" in refusal("train", features, "--out", tmp_path)
-    assert "begun with --epochs 1, not 2" in refusal(
+    assert "begun with --epochs 1, not --epochs 2" in refusal(
         "train", features, "--out", "run", "--resume", "--epochs", 2
     )
     assert "other data" in refusal("train", write_features("other.npz", seed=1), "--out", "run", "--resume")
@@ -114,6 +114,7 @@ def test_a_run_that_has_no_plan_file_resumes(features, monkeypatch):
         ("run.json", {"architecture": {"dim": 8}}, "architecture.backbone"),
         ("run.json", {"settings": []}, "settings"),
         ("run.json", {"format_version": 0}, "format_version"),
+        ("scores.json", {"scores": {}}, "scores"),
         ("scores.json", {"held_out": "some"}, "held_out"),
     ],
 )

@@ -44,8 +44,12 @@ class Episodic(base.Method):
         )
     )
     ways: int = option(_TOPIC, "How many classes an episode has.", shown="up to 20", least=2)
-    shots: int = option(_TOPIC, "How many labelled examples of each class it gives.", default=1, least=1)
-    queries: int = option(_TOPIC, "How many samples of each class it classifies.", shown="up to 5", least=1)
+    shots: int = option(
+        _TOPIC, "How many labelled examples of each class an episode gives.", default=1, least=1
+    )
+    queries: int = option(
+        _TOPIC, "How many samples of each class an episode classifies.", shown="up to 5", least=1
+    )
 
     def sized(self, class_sizes: Tensor) -> Episodic:
         settings = self.filled(
