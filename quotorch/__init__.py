@@ -5,14 +5,30 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from quotorch import evaluation, losses, manifolds, nn, optim, samplers, verify
+    from quotorch.metric.learner import MetricLearner
     from quotorch.runs.folder import load
     from quotorch.training.job import train
 
 __version__ = "0.1.0"
-__all__ = ["evaluation", "load", "losses", "manifolds", "nn", "optim", "samplers", "train", "verify"]
+__all__ = [
+    "MetricLearner",
+    "evaluation",
+    "load",
+    "losses",
+    "manifolds",
+    "nn",
+    "optim",
+    "samplers",
+    "train",
+    "verify",
+]
 
 # Everything is imported on first use, because torch takes seconds to load and `--help` needs none of it.
-_DEFINED_IN = {"load": "quotorch.runs.folder", "train": "quotorch.training.job"}
+_DEFINED_IN = {
+    "MetricLearner": "quotorch.metric.learner",
+    "load": "quotorch.runs.folder",
+    "train": "quotorch.training.job",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,7 @@ from quotorch.cli.options import PATH
 @click.argument("data", type=PATH)
 @click.option("--out", type=PATH, default="embeddings.npz", show_default=True, help="The file to write.")
 @shared.split_option("all")
+@shared.reading_options
 @shared.machine_options
 @shared.json_option
 @shared.quiet_option()
@@ -26,15 +27,15 @@ def embed(run: Path, data: Path, out: Path, split: str, as_json: bool, quiet: bo
     """
     import numpy as np
 
-    from quotorch.data import read_samples
     from quotorch.runs import storage
     from quotorch.search.embedding import embed_samples
 
     shared.check_suffix("--out", out, ".npz")
     if out.exists() and data.exists() and out.samefile(data):
         raise UserError(f"--out is {out}, which is the input: give another name")
+    read = shared.reader(run, options)
     model, machine = shared.opened(run, options, quiet)
-    samples = read_samples(data, split=split, labelled=False)
+    samples = read(data, split=split, labelled=False)
     embeddings = embed_samples(model, samples, machine).numpy()
     with storage.replacing(out) as scratch, scratch.open("wb") as file:
         np.savez(file, embeddings=embeddings, paths=samples.names, labels=samples.labels)

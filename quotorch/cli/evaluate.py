@@ -37,6 +37,7 @@ _SEVERAL = click.IntRange(min=2)
     "--queries", type=COUNT, metavar="N", help="Queries of each class in an episode.  [default: up to 5]"
 )
 @click.option("--episodes", type=_SEVERAL, metavar="N", help="How many episodes to draw.  [default: 2000]")
+@shared.reading_options
 @shared.machine_options
 @shared.json_option
 @shared.quiet_option()
@@ -47,7 +48,6 @@ def evaluate(
 
     RUN is the folder that `train` wrote. Each sample of DATA searches all the others.
     """
-    from quotorch.data import read_samples
     from quotorch.runs.folder import Run
     from quotorch.runs.scores import score_table
     from quotorch.search import scoring
@@ -58,8 +58,9 @@ def evaluate(
     }
     if episode and ks:
         raise UserError("-k has no effect on few-shot episodes: drop it, or drop --ways and --shots")
+    read = shared.reader(run, options)
     model, machine = shared.opened(run, options, quiet)
-    samples = read_samples(data, split=split)
+    samples = read(data, split=split)
     embeddings = embed_samples(model, samples, machine)
     scoring.warn_if_trained_on(Run(run), samples)
     if episode:

@@ -24,10 +24,11 @@ def export(run: Path, out: Path | None, as_json: bool, quiet: bool) -> None:
 
     out = out or run / "model.onnx"
     shared.check_suffix("--out", out, ".onnx")
-    content, name, shape = as_onnx(load(run))
+    model = load(run)
+    content, name, shape = as_onnx(model)
     storage.write_bytes(out, content)
     if as_json:
         shared.echo_json({"out": str(out), "input": name, "shape": shape})
     elif not quiet:
-        scale = ", RGB from 0 to 1" if name == "images" else ""
+        scale = ", RGB from 0 to 1" if name == "images" else f", from {model.text.name}" if model.text else ""
         shared.echo_line(f"Wrote {out}. Its input `{name}` is float32 of shape {('batch', *shape)}{scale}.")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,9 +12,12 @@ import click
 
 from quotorch._errors import UserError
 from quotorch._table import printable
+from quotorch.training.options import TABLES, flag
+from quotorch.training.settings import OPTIONS, kind_of
 
 if TYPE_CHECKING:
     from quotorch._machine import Machine
+    from quotorch.data import Samples
     from quotorch.models.embedder import Embedder
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -21,6 +25,7 @@ PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 MACHINE_OPTIONS = ("device", "precision", "workers")
+_COLUMN_OPTIONS = [name for name in OPTIONS if name.endswith(("_column", "_columns"))]
 MACHINE_TOPIC, OUTPUT_TOPIC = "Where it runs", "Output"
 
 
@@ -98,6 +103,44 @@ def machine_options(command: Command) -> Command:
     ):
         command = option(command)
     return command
+
+
+def setting_option(name: str) -> Callable[[Command], Command]:
+    """The flag of one of the settings."""
+    kind = kind_of(name)
+    return topic_option(
+        OPTIONS[name].topic,
+        f"{flag(name)}/{flag(f'no_{name}')}" if kind is bool else flag(name),
+        type=click.Choice(kind) if isinstance(kind, list) else kind,
+        metavar=None if isinstance(kind, list) else {int: "N", float: "X", str: "NAME"}.get(kind),
+        default=None,
+        help=OPTIONS[name].described(),
+    )
+
+
+labels_option: Any = topic_option(
+    TABLES,
+    "--labels",
+    type=PATH,
+    metavar="FILE",
+    help="The labels for an .npy of features: another .npy, a text file with one on each line, or a table.",
+)
+
+
+def reading_options(command: Command) -> Command:
+    for name in reversed(_COLUMN_OPTIONS):
+        command = setting_option(name)(command)
+    return labels_option(command)
+
+
+def reader(run: Path, options: dict[str, Any]) -> "partial[Samples]":
+    """Reads data as the `reading_options` say, which it takes out of `options`, or else as the run did."""
+    from quotorch.data import read_samples
+    from quotorch.data.samples import Columns
+    from quotorch.runs.folder import Run
+
+    columns = Columns.named_in({name: options.pop(name) for name in _COLUMN_OPTIONS})
+    return partial(read_samples, columns=columns, labels=options.pop("labels"), trained_on=Run(run).columns())
 
 
 def opened(run: Path, machine_choices: dict[str, Any], quiet: bool) -> tuple["Embedder", "Machine"]:

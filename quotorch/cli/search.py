@@ -14,18 +14,19 @@ from quotorch.cli.options import COUNT, PATH
 @click.command()
 @click.argument("run", type=PATH)
 @click.argument("gallery", type=PATH)
-@click.argument("queries", type=PATH, nargs=-1, required=True, metavar="QUERY...")
+@click.argument("queries", nargs=-1, required=True, metavar="QUERY...")
 @click.option(
     "-k", "count", type=COUNT, metavar="K", default=5, help="How many matches each query gets.  [default: 5]"
 )
 @click.option("--picture", type=PATH, help="Also draw the queries and their matches into this image file.")
+@shared.reading_options
 @shared.machine_options
 @shared.json_option
 @shared.quiet_option()
 def search(
     run: Path,
     gallery: Path,
-    queries: tuple[Path, ...],
+    queries: tuple[str, ...],
     count: int,
     picture: Path | None,
     as_json: bool,
@@ -35,15 +36,16 @@ def search(
     """Find the samples of a gallery that are nearest to a query.
 
     RUN is the folder that `train` wrote. GALLERY is any data that `train` reads, and each QUERY is an
-    image, or such data too. Neither needs labels.
+    image, a sentence for a run on text, or such data too. Neither needs labels.
     """
-    from quotorch.data import read_samples
     from quotorch.search.exact import search_samples
     from quotorch.search.picture import MOST_PICTURED, save_results
+    from quotorch.search.queries import read_query
 
+    read = shared.reader(run, options)
     model, machine = shared.opened(run, options, quiet)
-    asked = [read_samples(path, labelled=False) for path in queries]
-    known = read_samples(gallery, labelled=False)
+    asked = [read_query(query, model, read) for query in queries]
+    known = read(gallery, labelled=False)
     if picture is not None:
         names = [name for samples in asked for name in samples.names]
         shared.check_suffix("--picture", picture, *shared.PICTURE_SUFFIXES)
@@ -62,5 +64,6 @@ def search(
             (str(place), f"{match['distance']:.3f}", match["label"], match["path"])
             for place, match in enumerate(result["matches"], 1)
         ]
+        header = ("#", "distance", "label", "text" if known.is_text else "path")
         shared.echo_line(result["query"])
-        click.echo(f"{format_table([('#', 'distance', 'label', 'path'), *rows], align='>><<')}\n")
+        click.echo(f"{format_table([header, *rows], align='>><<')}\n")

@@ -61,10 +61,25 @@ def _limit_options(command: Command) -> Command:
     help=f"A backbone that clients may choose. Repeat it for several.  "
     f"[default: {', '.join(Limits.backbones)}]",
 )
+@click.option(
+    "--text-model",
+    "text_models",
+    multiple=True,
+    metavar="NAME",
+    help=f"A text model that clients may choose. Repeat it for several.  [default: {Limits.text_models[0]}]",
+)
 @_limit_options
 @machine_options
 @quiet_option("Don't print the token and the address. A generated token is in the store's file `token`.")
-def serve(store: Path, host: str, port: int, backbones: tuple[str, ...], quiet: bool, **options: Any) -> None:
+def serve(
+    store: Path,
+    host: str,
+    port: int,
+    backbones: tuple[str, ...],
+    text_models: tuple[str, ...],
+    quiet: bool,
+    **options: Any,
+) -> None:
     """Run a server that trains for other machines.
 
     They run `quotorch train --server URL`, with this server's token in QUOTORCH_TOKEN. If that variable
@@ -72,6 +87,7 @@ def serve(store: Path, host: str, port: int, backbones: tuple[str, ...], quiet: 
     """
     from quotorch._machine import choose_machine
     from quotorch.models.backbones import backbone_shape
+    from quotorch.models.text import text_width
 
     with needing_service():
         from quotorch.service import server
@@ -80,5 +96,9 @@ def serve(store: Path, host: str, port: int, backbones: tuple[str, ...], quiet: 
     choose_machine(**options)  # a mistake shows now, and not in every job
     for name in backbones:
         backbone_shape(name, None)
-    limits = dataclasses.replace(limits, backbones=backbones or limits.backbones)
+    for name in text_models:
+        text_width(name)
+    limits = dataclasses.replace(
+        limits, backbones=backbones or limits.backbones, text_models=text_models or limits.text_models
+    )
     server.serve(store, host, port, limits, options, (lambda _: None) if quiet else click.echo)

@@ -9,24 +9,14 @@ from quotorch._errors import UserError
 from quotorch.cli import options as shared
 from quotorch.cli.options import MACHINE_TOPIC, PATH, Command, topic_option
 from quotorch.training.options import COMMON, TOPICS, flag
-from quotorch.training.settings import OPTIONS, Settings, kind_of
-
-_METAVARS = {int: "N", float: "X", str: "NAME"}
+from quotorch.training.settings import OPTIONS, Settings
 
 
 def _settings_options(command: Command) -> Command:
     topics = [*TOPICS, *(option.topic for option in OPTIONS.values())]
     by_topic = sorted(OPTIONS, key=lambda name: topics.index(OPTIONS[name].topic))
     for name in reversed(by_topic):
-        kind = kind_of(name)
-        command = topic_option(
-            OPTIONS[name].topic,
-            f"{flag(name)}/{flag(f'no_{name}')}" if kind is bool else flag(name),
-            type=click.Choice(kind) if isinstance(kind, list) else kind,
-            metavar=None if isinstance(kind, list) else _METAVARS.get(kind),
-            default=None,
-            help=OPTIONS[name].described(),
-        )(command)
+        command = shared.setting_option(name)(command)
     return command
 
 
@@ -47,6 +37,7 @@ def _settings_options(command: Command) -> Command:
     help="Go on with the unfinished run in --out, under the settings that it was begun with.",
 )
 @_settings_options
+@shared.labels_option
 @shared.machine_options
 @topic_option(
     MACHINE_TOPIC,
@@ -58,12 +49,15 @@ def _settings_options(command: Command) -> Command:
 @shared.json_option
 @shared.quiet_option()
 def train(data: Path, out: Path, server: str | None, as_json: bool, quiet: bool, **options: Any) -> None:
-    """Learn an embedding from labelled images or features.
+    """Learn an embedding from labelled images, text or features.
 
-    DATA is a folder with a folder of images for each class, a .csv of image paths and labels, or an .npz
-    of features and labels. CUB-200-2011, Cars196 and Stanford Online Products are read as published.
+    DATA is a folder with a folder of images for each class, an .npz of features and labels, an .npy of
+    features with --labels, or a .csv or .parquet table. A table has labels, and image paths, text,
+    embeddings or columns of numbers. CUB-200-2011, Cars196 and Stanford Online Products are read as
+    published.
 
-    Only --out is needed. An option that would have no effect is refused.
+    Only --out is needed, because training chooses its own settings. An option that would have no effect
+    is refused.
     """
     from quotorch.runs import summary as words
     from quotorch.runs.formats import Summary
@@ -86,7 +80,7 @@ def train(data: Path, out: Path, server: str | None, as_json: bool, quiet: bool,
 
 
 def _remotely(
-    server: str, data: Path, out: Path, *, resume: bool, progress: bool, **options: Any
+    server: str, data: Path, out: Path, *, resume: bool, progress: bool, labels: Path | None, **options: Any
 ) -> dict[str, Any]:
     with shared.needing_service():
         from quotorch.service.client import train_remotely
@@ -94,4 +88,6 @@ def _remotely(
     for name in shared.MACHINE_OPTIONS:
         if options.pop(name) is not None:
             raise UserError(f"{flag(name)} is the server's to choose: give it to `quotorch serve`")
-    return train_remotely(server, data, out, Settings.of(options), resume=resume, progress=progress)
+    return train_remotely(
+        server, data, out, Settings.of(options), labels=labels, resume=resume, progress=progress
+    )

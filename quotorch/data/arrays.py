@@ -1,8 +1,11 @@
-"""An .npz of features and labels."""
+"""NumPy's files: an .npz of features and labels, or an .npy of either."""
 
+import contextlib
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 import torch
@@ -18,36 +21,44 @@ def read_arrays(path: Path, labelled: bool) -> Samples:
     features, labels, names, groups = _load(path, _FEATURES, _LABELS, ("paths",), ("groups",))
     if features is None or (labels is None and labelled):
         raise UserError(f"{path} lacks an array: save it as np.savez(file, features=..., labels=...)")
-    if features.ndim != 2 or features.size == 0 or features.dtype.kind not in "fiub":
-        raise UserError(
-            f"the features in {path} are {features.dtype} of shape {features.shape}: give rows of numbers"
-        )
-    with np.errstate(over="ignore"):
-        features = np.ascontiguousarray(features, dtype=np.float32)
-    broken = np.flatnonzero(~np.isfinite(features).all(1))
-    if len(broken):
-        raise UserError(
-            f"{len(broken)} rows of {path} hold NaN or infinity, first row {broken[0]}: remove them"
-        )
-    count = len(features)
+    rows = as_features(features, path)
+    count = len(rows)
     return Samples(
-        [f"row {row}" for row in range(count)] if names is None else _texts(names, count, f"paths in {path}"),
-        [""] * count if labels is None else _texts(labels, count, f"labels in {path}"),
-        torch.from_numpy(features),
-        None if groups is None else _texts(groups, count, f"groups in {path}"),
+        [f"row {row}" for row in range(count)]
+        if names is None
+        else as_texts(names, count, f"paths in {path}"),
+        [""] * count if labels is None else as_texts(labels, count, f"labels in {path}"),
+        rows,
+        None if groups is None else as_texts(groups, count, f"groups in {path}"),
     )
 
 
-def _load(path: Path, *aliases: tuple[str, ...]) -> list[np.ndarray | None]:
-    if not zipfile.is_zipfile(path):
-        raise UserError(f"{path} is no .npz archive, or is cut short: save it with np.savez")
+def as_features(features: np.ndarray, source: object) -> torch.Tensor:
+    """Rows of finite float32 numbers. `source` names them in an error."""
+    if features.ndim != 2 or features.size == 0 or features.dtype.kind not in "fiub":
+        raise UserError(
+            f"the features in {source} are {features.dtype} of shape {features.shape}: give rows of numbers"
+        )
+    with np.errstate(over="ignore"):
+        features = np.require(features, np.float32, ["C", "W"])
+    broken = np.flatnonzero(~np.isfinite(features).all(1))
+    if len(broken):
+        raise UserError(
+            f"{len(broken)} rows of {source} hold NaN or infinity, first row {broken[0]}: remove them"
+        )
+    return torch.from_numpy(features)
+
+
+def load_npy(path: Path) -> np.ndarray:
+    with naming_damage(path), path.open("rb") as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+@contextlib.contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
     try:
-        with np.load(path, allow_pickle=False) as archive:
-            keys = {key.lower(): key for key in archive.files}
-            return [
-                next((np.asarray(archive[keys[n]]) for n in names if n in keys), None) for names in aliases
-            ]
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        yield
+    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" in str(error):
             raise UserError(
                 f"{path} holds pickled objects, which are never loaded: save the labels as labels.astype(str)"
@@ -55,7 +66,15 @@ def _load(path: Path, *aliases: tuple[str, ...]) -> list[np.ndarray | None]:
         raise UserError(f"{path} is damaged: {error}") from error
 
 
-def _texts(values: np.ndarray, count: int, what: str) -> list[str]:
+def _load(path: Path, *aliases: tuple[str, ...]) -> list[np.ndarray | None]:
+    if not zipfile.is_zipfile(path):
+        raise UserError(f"{path} is no .npz archive, or is cut short: save it with np.savez")
+    with naming_damage(path), np.load(path, allow_pickle=False) as archive:
+        keys = {key.lower(): key for key in archive.files}
+        return [next((np.asarray(archive[keys[n]]) for n in names if n in keys), None) for names in aliases]
+
+
+def as_texts(values: np.ndarray, count: int, what: str) -> list[str]:
     if values.shape not in ((count,), (count, 1)):
         raise UserError(f"the {what} have shape {values.shape}: give one for each of the {count} rows")
     if values.dtype.kind == "f":

@@ -14,7 +14,7 @@ def in_groups(samples: Samples) -> Samples:
     An image's group is the first folder of its label: `shop` for `shop/boots`.
     """
     if samples.groups is None:
-        if samples.features is not None:
+        if samples.kind != "images":
             raise UserError("--grouped needs an array `groups` in the .npz, with an entry for each row")
         samples = _grouped_by_folder(samples)
     classes: dict[str, set[str]] = {}

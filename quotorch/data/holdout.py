@@ -12,6 +12,10 @@ from quotorch._errors import UserError
 from quotorch.data.samples import Samples, some_of
 
 _MANY_CLASSES = 25
+TOO_LITTLE = (
+    "there is too little data to hold some out, which takes four classes, or two classes of four samples: "
+    "add samples, or pass --validation 0"
+)
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,13 @@ def without_lone_samples(samples: Samples) -> Samples:
     return samples.paired()
 
 
-def hold_out(codes: Tensor, share: float, seed: int, groups: list[str] | None = None) -> Holdout:
-    """Hold out whole classes, to see how unseen ones fare, or some samples of each if there are few."""
+def hold_out(
+    codes: Tensor, share: float, seed: int, groups: list[str] | None = None, *, by_classes: bool | None = None
+) -> Holdout:
+    """Hold out whole classes, to see how unseen ones fare, or some samples of each if there are few.
+
+    `by_classes` decides that instead of the number of classes, where the data allows.
+    """
     rows, sizes = torch.arange(len(codes)), codes.bincount()
     if share == 0:
         return Holdout("nothing", rows, rows)
@@ -48,17 +57,14 @@ def hold_out(codes: Tensor, share: float, seed: int, groups: list[str] | None = 
         last = {cell: row for row, cell in enumerate(zip(groups, codes.tolist(), strict=True))}
         spare[list(last.values())] = False
     divisible = (sizes >= 4) & (codes[spare].bincount(minlength=len(sizes)) >= 2)  # a pair for each side
-    if len(sizes) < _MANY_CLASSES and divisible.sum() >= 2:
+    if not (len(sizes) >= _MANY_CLASSES if by_classes is None else by_classes) and divisible.sum() >= 2:
         held = torch.zeros(len(codes), dtype=torch.bool)
         for code in divisible.nonzero()[:, 0]:
             members, count = rows[spare & (codes == code)], max(2, round(share * int(sizes[code])))
             held[members[torch.randperm(len(members), generator=random)[:count]]] = True
         return Holdout("samples", rows[~held], rows[held])
     if len(sizes) < 4:
-        raise UserError(
-            "there is too little data to hold some out, which takes four classes, or two classes of "
-            "four samples: add samples, or pass --validation 0"
-        )
+        raise UserError(TOO_LITTLE)
     held = torch.isin(
         codes, torch.randperm(len(sizes), generator=random)[: max(2, round(share * len(sizes)))]
     )

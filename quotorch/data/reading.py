@@ -4,32 +4,68 @@ import os
 import posixpath
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from quotorch._errors import UserError
-from quotorch.data.arrays import read_arrays
+from quotorch.data.arrays import as_features, load_npy, read_arrays
+from quotorch.data.label_files import read_labels
 from quotorch.data.published import read_published
-from quotorch.data.samples import PARTS, Samples, is_image_name, some_of
-from quotorch.data.table import read_table
+from quotorch.data.records import read_records
+from quotorch.data.samples import GUESSED, PARTS, Columns, Samples, is_image_name, some_of
+from quotorch.data.sheets import PARQUET_SUFFIXES
+from quotorch.data.table import lists_images, read_table
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET_SUFFIXES)
 
 
-def read_samples(path: Path, *, split: str = "all", labelled: bool = True) -> Samples:
-    """If the data is divided into parts, `split` picks "train", "test" or "all". Other data is read whole."""
+def read_samples(
+    path: Path,
+    *,
+    split: str = "all",
+    labelled: bool = True,
+    columns: Columns = GUESSED,
+    trained_on: Columns | None = None,
+    labels: Path | None = None,
+) -> Samples:
+    """Read any data that the commands take.
+
+    If the data is divided into parts, `split` picks "train", "test" or "all". `columns` are those of a
+    table that the user has named, and `trained_on` those that a run was trained on. `labels` is the file
+    that goes with an .npy.
+    """
     path = path.expanduser()
     if not path.exists():
         raise UserError(f"{path} does not exist")
+    suffix, before = "" if path.is_dir() else path.suffix.lower(), trained_on or GUESSED
+    if labels is not None and suffix != ".npy":
+        raise UserError(f"--labels goes with an .npy of features, and {path} is none: drop it")
+    if suffix in TABLE_SUFFIXES:
+        if columns.path or (not (columns.names_inputs() or before.names_inputs()) and lists_images(path)):
+            return read_table(path, split, labelled, columns, before)
+        return read_records(path, split, labelled, columns, before)
+    if (replace(columns, label=None) if labels else columns).names():
+        raise UserError(f"{path} is no table, so it has no columns to name: drop the option")
     if path.is_dir():
         return read_published(path, split) or read_folder(path, split, labelled)
-    if path.suffix.lower() == ".npz":
+    if suffix == ".npz":
         return read_arrays(path, labelled)
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return read_table(path, split, labelled)
+    if suffix == ".npy":
+        return read_npy(path, labels and labels.expanduser(), labelled, columns.label)
     if is_image_name(path.name) and not labelled:
         return Samples([str(path)], [""])
-    raise UserError(
-        f"cannot read {path}: give a folder of class folders, a .csv of paths and labels, or an .npz"
+    raise UserError(f"cannot read {path}: give a folder of class folders, or a .csv, .parquet, .npz or .npy")
+
+
+def read_npy(path: Path, labels: Path | None, labelled: bool, column: str | None) -> Samples:
+    if labels is None and labelled:
+        raise UserError(f"{path} has no labels: give --labels a file with one for each row")
+    features = load_npy(path)
+    rows = as_features(features[None] if features.ndim == 1 and not labelled else features, path)
+    names = [f"row {row}" for row in range(len(rows))]
+    return Samples(
+        names, [""] * len(rows) if labels is None else read_labels(labels, len(rows), column), rows
     )
 
 

@@ -1,15 +1,19 @@
-"""A data set in memory: paths or features, and labels."""
+"""A data set in memory: image files, texts or features, and their labels."""
 
 import hashlib
 import json
+import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from quotorch._errors import UserError
 from quotorch._labels import encode_labels
 
 IMAGE_SUFFIXES = tuple(
@@ -37,12 +41,62 @@ def some_of(names: Sequence[object], most: int = 3) -> str:
     return ", ".join(map(str, names[:most])) + rest
 
 
+def warn_of_near_twins(path: Path, labels: set[str]) -> None:
+    seen: dict[str, str] = {}
+    for label in sorted(labels):
+        plain = unicodedata.normalize("NFKC", label).casefold().removesuffix(".0")
+        twin = seen.setdefault(re.sub(r"[\s\0_]|\.$", "", plain), label)
+        if twin != label:
+            warnings.warn(f"{path} has both {twin!r} and {label!r}, which count as two classes", stacklevel=1)
+            return
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Which columns of a table hold what, by their names. What is left empty is guessed."""
+
+    label: str | None = None
+    path: str | None = None
+    text: str | None = None
+    embedding: str | None = None
+    features: tuple[str, ...] = ()
+
+    @classmethod
+    def named_in(cls, settings: Mapping[str, Any]) -> "Columns":
+        """From the options `label_column` and the like."""
+        label, path, text, embedding = (
+            settings.get(f"{role}_column") for role in ("label", "path", "text", "embedding")
+        )
+        features = tuple(filter(None, map(str.strip, (settings.get("feature_columns") or "").split(","))))
+        if sum(map(bool, (path, text, embedding, features))) > 1:
+            raise UserError(
+                "give only one of --text-column, --embedding-column, --feature-columns and --path-column"
+            )
+        return cls(label, path, text, embedding, features)
+
+    def names(self) -> list[str]:
+        return [name for name in (self.label, self.path, self.text, self.embedding, *self.features) if name]
+
+    def names_inputs(self) -> bool:
+        """Whether it names columns that hold the samples themselves, and not their files."""
+        return (self.text, self.embedding, self.features) != (None, None, ())
+
+
+GUESSED = Columns()
+
+
 @dataclass(frozen=True)
 class Samples:
-    names: list[str]  # the images' paths, or what the rows of features are called
+    names: list[str]  # the images' paths, the texts, or what the rows of features are called
     labels: list[str]  # empty strings where there are none
     features: Tensor | None = None
     groups: list[str] | None = None  # each sample's ready-made group
+    is_text: bool = False
+    columns: Columns | None = None  # those of the table that it was read from
+
+    @property
+    def kind(self) -> Literal["images", "text", "features"]:
+        return "text" if self.is_text else "images" if self.features is None else "features"
 
     @classmethod
     def of_images(cls, labelled: Iterable[tuple[Path | str, str]]) -> "Samples":
@@ -59,7 +113,10 @@ class Samples:
             return [column[row] for row in rows.tolist()]
 
         features = None if self.features is None else self.features[rows]
-        return Samples(picked(self.names), picked(self.labels), features, self.groups and picked(self.groups))
+        groups = self.groups and picked(self.groups)
+        return replace(
+            self, names=picked(self.names), labels=picked(self.labels), features=features, groups=groups
+        )
 
     def without_features(self) -> "Samples":
         """For work on the labels alone, in which `take` would copy the features for nothing."""
@@ -77,7 +134,9 @@ class Samples:
     def fingerprint(self) -> str:
         """A digest that changes when the samples do, but not when their folder is moved."""
         digest = hashlib.sha256(json.dumps(self.labels + (self.groups or [])).encode())
-        if self.features is None:
+        if self.is_text:
+            digest.update(json.dumps(self.names).encode())
+        elif self.features is None:
             files = [(tidy(path.name), path.stat().st_size) for path in map(Path, self.names)]
             digest.update(json.dumps(files).encode())
         else:

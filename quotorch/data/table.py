@@ -1,25 +1,53 @@
-"""A CSV of image paths and labels, as people and spreadsheets save it."""
+"""A table of image paths and labels, as people and spreadsheets save it."""
 
-import csv
-import io
-import re
+import os
 import unicodedata
-import warnings
+from itertools import islice
 from pathlib import Path
 
 from quotorch._errors import UserError
-from quotorch.data.samples import PARTS, Samples, is_image_name, some_of, tidy
-
-Row = tuple[int, list[str]]  # its line, and its cells
+from quotorch.data.cells import HEAD_ROWS, Row, heads_of, key_of, rows_of
+from quotorch.data.columns import Head
+from quotorch.data.samples import (
+    GUESSED,
+    PARTS,
+    Columns,
+    Samples,
+    is_image_name,
+    some_of,
+    tidy,
+    warn_of_near_twins,
+)
+from quotorch.data.sheets import PARQUET_SUFFIXES, as_text, open_sheet
 
 _LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "classid", "target")
 _PATH_HEADERS = ("path", "filepath", "imagepath", "file", "filename", "image")
 
 
-def read_table(path: Path, split: str, labelled: bool) -> Samples:
-    header, rows = _header_and_rows(path)
-    where = _path_column(path, header, rows)
-    which = _label_column(path, header, rows, where, labelled)
+def lists_images(path: Path, *, on_disk: bool = True) -> bool:
+    """Whether a table's rows name image files. A text that happens to end in ".png" is not enough.
+
+    With `on_disk`, a doubt is settled by whether the first such file exists.
+    """
+    rows = _parquet_rows(path, HEAD_ROWS) if _is_parquet(path) else max(heads_of(path).values(), key=_fitness)
+    names = [name for _, cells in rows for name in list(filter(is_image_name, cells))[:1]]
+    return bool(names) and (
+        2 * len(names) >= len(rows) - 1 or (on_disk and bool(_located(path.parent, names[0])))
+    )
+
+
+def read_table(
+    path: Path, split: str, labelled: bool, given: Columns = GUESSED, before: Columns = GUESSED
+) -> Samples:
+    header, rows = _header_and_rows(path, [*given.names(), *before.names()])
+    head = Head(path, header, [])
+    known = [name if name and head.places(name) else None for name in (before.path, before.label)]
+    columns = Columns(path=given.path or known[0], label=given.label or known[1])
+    where = head.find(columns.path, "--path-column") if columns.path else _path_column(path, header, rows)
+    if columns.label:
+        which: int | None = head.find(columns.label, "--label-column")
+    else:
+        which = _label_column(path, header, rows, where, labelled)
     labels: dict[Path, str] = {}
     missing = []
     for line, cells in _rows_of_part(path, header, rows, split):
@@ -40,26 +68,39 @@ def read_table(path: Path, split: str, labelled: bool) -> Samples:
     if missing:
         raise UserError(
             f"{path} names images that don't exist: {some_of(missing)}. Paths start at its folder"
+            + (". To read its other columns, name them: see --help" if len(header) > 2 else "")
         )
-    _warn_of_near_twins(path, set(labels.values()))
+    warn_of_near_twins(path, set(labels.values()))
     return Samples.of_images(labels.items())
 
 
-def _header_and_rows(path: Path) -> tuple[list[str], list[Row]]:
+def _is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in PARQUET_SUFFIXES
+
+
+def _parquet_rows(path: Path, most: int | None = None) -> list[Row]:
+    """As the lines of a CSV file, with the header first. Columns of lists are left empty."""
+    sheet = open_sheet(path)
+    rows = (cells for _, cells in islice(sheet.rows(range(len(sheet.head.names))), most))
+    texts = (["" if isinstance(cell, list) else as_text(cell) for cell in cells] for cells in rows)
+    return list(enumerate([sheet.head.names, *texts], 1))
+
+
+def _header_and_rows(path: Path, expected: list[str]) -> tuple[list[str], list[Row]]:
     """The rows from the first image on, and the row before them. Titles above that are skipped."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text: save it as “CSV UTF-8”") from error
-    # The delimiter is the one that parts the most paths from their neighbours.
-    rows = max((_split(path, text, delimiter) for delimiter in ",;\t|"), key=_fitness)
+    if _is_parquet(path):
+        rows = _parquet_rows(path)
+    else:  # the delimiter is the one that parts the most paths from their neighbours
+        heads = heads_of(path)
+        rows = list(rows_of(path, max(heads, key=lambda delimiter: _fitness(heads[delimiter]))))
     start = next((index for index, (_, cells) in enumerate(rows) if any(map(is_image_name, cells))), None)
     if start is None:
         raise UserError(
             f"{path} names no image: give it a path and a label column, and save it as “CSV UTF-8”"
         )
+    known = {*_LABEL_HEADERS, *_PATH_HEADERS, *map(key_of, expected)}
     above = [cells for _, cells in rows[:start]]
-    named = [cells for cells in above if {*map(_key, cells)} & {*_LABEL_HEADERS, *_PATH_HEADERS}]
+    named = [cells for cells in above if {*map(key_of, cells)} & known]
     if named and named[-1] is not above[-1]:  # rows between the header and the first image are faulty data
         start = above.index(named[-1]) + 1
     header = rows[start - 1][1] if start else []
@@ -67,29 +108,20 @@ def _header_and_rows(path: Path) -> tuple[list[str], list[Row]]:
 
 
 def _rows_of_part(path: Path, header: list[str], rows: list[Row], split: str) -> list[Row]:
-    column = next((index for index, cell in enumerate(header) if _key(cell) == "split"), None)
+    column = next((index for index, cell in enumerate(header) if key_of(cell) == "split"), None)
     if column is None or split == "all":
         return rows
     parts = {name: part for part, names in PARTS.items() for name in names}
     for line, cells in rows:
-        if cells != header and _key(_cell(cells, column)) not in parts:
+        if cells != header and key_of(_cell(cells, column)) not in parts:
             raise UserError(
                 f"{path}, line {line}: its split is {_cell(cells, column)!r}, not train, val or test"
             )
-    present = {_key(_cell(cells, column)) for _, cells in rows}
+    present = {key_of(_cell(cells, column)) for _, cells in rows}
     name = next((name for name in PARTS[split] if name in present), None)
     if name is None:
         raise UserError(f"{path} has no row whose split is {split}")
-    return [(line, cells) for line, cells in rows if _key(_cell(cells, column)) == name]
-
-
-def _split(path: Path, text: str, delimiter: str) -> list[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        rows = [(reader.line_num, [" ".join(c.split("\n")).strip() for c in cells]) for cells in reader]
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}") from error
-    return [(line, cells) for line, cells in rows if any(cells)]
+    return [(line, cells) for line, cells in rows if key_of(_cell(cells, column)) == name]
 
 
 def _fitness(rows: list[Row]) -> tuple[int, int]:
@@ -100,25 +132,28 @@ def _fitness(rows: list[Row]) -> tuple[int, int]:
 def _path_column(path: Path, header: list[str], rows: list[Row]) -> int:
     first = next(cells for _, cells in rows if any(map(is_image_name, cells)))
     columns = [column for column, cell in enumerate(first) if is_image_name(cell)]
-    named = [column for name in _PATH_HEADERS for column in columns if _key(_cell(header, column)) == name]
+    named = [column for name in _PATH_HEADERS for column in columns if key_of(_cell(header, column)) == name]
     if len(columns) > 1 and not named:
-        raise UserError(f"several columns of {path} hold images: head the right one “path”")
+        raise UserError(
+            f"several columns of {path} hold images: head the right one “path”, or give --path-column"
+        )
     return (named or columns)[0]
 
 
 def _label_column(path: Path, header: list[str], rows: list[Row], where: int, labelled: bool) -> int | None:
     for name in _LABEL_HEADERS:
-        named = [column for column, cell in enumerate(header) if _key(cell) == name]
+        named = [column for column, cell in enumerate(header) if key_of(cell) == name]
         if len(named) > 1:
             raise UserError(f"{path} has {len(named)} columns headed {header[named[0]]!r}: keep one")
         if named:
             return named[0]
     filled = {column for _, cells in rows for column, cell in enumerate(cells) if cell} - {where}
     if header and len(filled) > 1:  # row numbers have no header
-        filled = {column for column in filled if _key(_cell(header, column)) not in ("", "split")}
+        filled = {column for column in filled if key_of(_cell(header, column)) not in ("", "split")}
     if len(filled) != 1 and labelled:
         raise UserError(
             f"{path} has {len(filled)} columns beside its paths: head the one of the classes “label”"
+            + (f", or give --label-column one of {some_of(list(map(repr, header)), 12)}" if header else "")
         )
     return filled.pop() if len(filled) == 1 else None
 
@@ -127,24 +162,10 @@ def _cell(cells: list[str], column: int | None) -> str:
     return cells[column] if column is not None and column < len(cells) else ""
 
 
-def _key(header: str) -> str:
-    return re.sub(r"[\W_]", "", header).lower()
-
-
 def _located(folder: Path, name: str) -> Path | None:
     """A table may come from Windows, or spell an accent in another way than the disk does."""
     forward = name.replace("\\", "/")
     spellings = (
         folder / one for one in (name, forward, tidy(forward), unicodedata.normalize("NFD", forward))
     )
-    return next((path for path in spellings if path.is_file()), None)
-
-
-def _warn_of_near_twins(path: Path, labels: set[str]) -> None:
-    seen: dict[str, str] = {}
-    for label in sorted(labels):
-        plain = unicodedata.normalize("NFKC", label).casefold().removesuffix(".0")
-        twin = seen.setdefault(re.sub(r"[\s\0_]|\.$", "", plain), label)
-        if twin != label:
-            warnings.warn(f"{path} has both {twin!r} and {label!r}, which count as two classes", stacklevel=1)
-            return
+    return next((path for path in spellings if os.path.isfile(path)), None)

@@ -121,8 +121,22 @@ def knn_error(
     Returns:
         The share of queries that are errors.
     """
+    misses = first_misses(embeddings, labels, gallery, gallery_labels)
+    return int(misses.sum()) / len(misses)
+
+
+def first_misses(
+    embeddings: Embeddings,
+    labels: Labels,
+    gallery: Embeddings | None = None,
+    gallery_labels: Labels | None = None,
+) -> Tensor:
+    """For each query, whether its nearest reference has another class."""
     task = _Task(embeddings, labels, gallery, gallery_labels)
-    return sum(int((~hits).sum()) for _, hits in task.hits(1)) / len(task.queries)
+    misses = torch.empty(len(task.queries), dtype=torch.bool)
+    for rows, hits in task.hits(1):
+        misses[rows] = ~hits[:, 0]
+    return misses
 
 
 class _Task:

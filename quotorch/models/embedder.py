@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from quotorch._errors import UserError
 from quotorch.data.images import upright_rgb
+from quotorch.data.samples import tidy
 from quotorch.models.backbones import Backbone
+from quotorch.models.text import TextEncoder
 from quotorch.nn import PrototypicalNetwork, QuotientLinear, RelationNetwork, StiefelLinear
 
 Inputs = Sequence[str | os.PathLike[str] | Image.Image] | Any
@@ -59,9 +61,14 @@ class Embedder(nn.Module):
     with values from 0 to 1.
     """
 
-    def __init__(self, architecture: Architecture, backbone: Backbone | None) -> None:
+    text: TextEncoder | None = None  # a model that was pickled by the first release has none
+
+    def __init__(
+        self, architecture: Architecture, backbone: Backbone | None, text: TextEncoder | None = None
+    ) -> None:
         super().__init__()
         self.architecture = architecture
+        self.text = text
         self.backbone = backbone
         self.head = Head(architecture)
         identity = nn.Identity()
@@ -79,7 +86,7 @@ class Embedder(nn.Module):
         """Embed samples as users have them.
 
         Args:
-            inputs: Image files or PIL images, or an array of features if the model was trained on those.
+            inputs: What the model was trained on: image files or PIL images, texts, or an array of features.
 
         Returns:
             The (n, dim) embeddings, on the CPU.
@@ -87,6 +94,11 @@ class Embedder(nn.Module):
         was_training, device = self.training, self.head.center.device
         if isinstance(inputs, str | os.PathLike | Image.Image):
             inputs = [inputs]
+        if self.text is not None:
+            texts: list[Any] = list(inputs)
+            if not all(isinstance(text, str) for text in texts):
+                raise UserError("this model was trained on text: give a list of strings")
+            inputs = self.text.features([tidy(text.strip()) for text in texts], device)
         try:
             self.eval()
             parts = [

@@ -1,12 +1,8 @@
 """A backbone's features of images, each computed once and kept in a cache."""
 
-import contextlib
 import dataclasses
-import hashlib
 import os
-import sqlite3
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +14,7 @@ from quotorch._machine import Machine
 from quotorch.data.batches import image_batches
 from quotorch.data.images import check_images
 from quotorch.models.backbones import Backbone
+from quotorch.models.cache import digest_of, opened
 
 _BATCH_PIXELS = 16 * 224**2  # on a CPU, larger batches fall out of its cache
 
@@ -45,11 +42,6 @@ def features_of(backbone: Backbone, paths: Sequence[str], machine: Machine, *, c
     return features
 
 
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "quotorch"
-    return Path(os.environ.get("QUOTORCH_CACHE") or default).expanduser()
-
-
 @torch.no_grad()
 def _computed(
     backbone: Backbone, paths: Sequence[str], machine: Machine, mirrored: bool
@@ -69,16 +61,10 @@ def _uncached(backbone: Backbone, paths: Sequence[str], machine: Machine, mirror
 
 
 def _cached(backbone: Backbone, paths: Sequence[str], machine: Machine, mirrored: bool) -> Tensor:
-    table = np.empty((len(paths), backbone.width()), dtype=np.float32)
     keys = [_identity(path) + b" mirrored" * mirrored for path in paths]
-    with _opened_cache(backbone) as cache:
-        missing = []
-        for row, key in enumerate(keys):
-            found = cache.execute("SELECT features FROM images WHERE file = ?", (key,)).fetchone()
-            if found is None:
-                missing.append(row)
-            else:
-                table[row] = np.frombuffer(found[0], np.float32)
+    steps = np.hstack(dataclasses.astuple(backbone.preprocessing)[:4])
+    with opened(digest_of(backbone, (str(backbone.network), backbone.precision, steps))) as cache:
+        table, missing = cache.look_up(keys, backbone.width())
         new = [paths[row] for row in missing]
         if not mirrored:
             check_images(new, progress=machine.progress)
@@ -92,9 +78,7 @@ def _cached(backbone: Backbone, paths: Sequence[str], machine: Machine, mirrored
             for places, features in _computed(backbone, new, machine, mirrored):
                 rows = [missing[place] for place in places]
                 table[rows] = features.numpy()
-                with cache:
-                    entries = [(keys[row], table[row].tobytes()) for row in rows]
-                    cache.executemany("INSERT OR REPLACE INTO images VALUES (?, ?)", entries)
+                cache.add([keys[row] for row in rows], table[rows])
                 bar.update(len(rows))
     return torch.from_numpy(table)
 
@@ -105,26 +89,3 @@ def _identity(path: str) -> bytes:
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     return os.fsencode(f"{os.path.abspath(path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
-
-
-@contextlib.contextmanager
-def _opened_cache(backbone: Backbone) -> Iterator[sqlite3.Connection]:
-    """One file for each backbone, named by all that its features depend on."""
-    settings = (
-        str(backbone.network),
-        backbone.precision,
-        np.hstack(dataclasses.astuple(backbone.preprocessing)[:4]),
-    )
-    digest = hashlib.sha256(repr(settings).encode())
-    for tensor in backbone.state_dict().values():
-        digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-    path = cache_folder() / f"features-1-{digest.hexdigest()[:24]}.sqlite"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.closing(sqlite3.connect(path, timeout=60)) as cache:
-            cache.execute("CREATE TABLE IF NOT EXISTS images (file BLOB PRIMARY KEY, features BLOB)")
-            yield cache
-    except (sqlite3.Error, OSError) as error:
-        raise UserError(
-            f"cannot use the cache {path} ({error}): delete it, or set QUOTORCH_CACHE to another folder"
-        ) from error

@@ -1,4 +1,5 @@
-"""The backbones that have names of our own. The settings need them, so this file imports nothing."""
+"""The names of the default networks. The settings need them, so this file imports nothing."""
 
 DINO = "dinov2-small"
 SCRATCH = "convnet"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"

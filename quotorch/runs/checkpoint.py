@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quotorch._errors import UserError
 from quotorch.runs import storage
-from quotorch.runs.formats import CheckpointNotes
+from quotorch.runs.formats import CheckpointNotes, Pick
 
 Saved = tuple[dict[str, Tensor], CheckpointNotes]
 
@@ -31,6 +31,7 @@ class Training:
     optimizer: torch.optim.Optimizer
     scaler: torch.amp.GradScaler
     history: list[dict[str, Any]]
+    picks: list[Pick] = field(default_factory=list)
     best: dict[str, Tensor] = field(default_factory=dict)
 
     def keep_as_best(self) -> None:
@@ -43,7 +44,7 @@ class Training:
         parts = {"last": self.objective.state_dict(), "best": self.best}
         parts |= {f"optimizer{index}": state for index, state in self.optimizer.state_dict()["state"].items()}
         tensors = {f"{part}/{name}": value for part, one in parts.items() for name, value in one.items()}
-        notes = CheckpointNotes(history=self.history, scaler=self.scaler.state_dict())
+        notes = CheckpointNotes(history=self.history, picks=self.picks, scaler=self.scaler.state_dict())
         storage.write_tensors(
             path, {key: value for key, value in tensors.items() if value is not None}, notes
         )
@@ -65,5 +66,5 @@ class Training:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         if notes.scaler:
             self.scaler.load_state_dict(notes.scaler)
-        self.history[:] = notes.history
+        self.history[:], self.picks[:] = notes.history, notes.picks
         return True

@@ -11,6 +11,7 @@ import torch
 
 from quotorch._errors import UserError
 from quotorch.data import Samples
+from quotorch.data.samples import Columns
 from quotorch.models.backbones import Backbone, build_backbone
 from quotorch.models.embedder import Embedder
 from quotorch.runs import storage
@@ -105,6 +106,11 @@ class Run:
             raise self.lacks_weights()
         raise UserError(f"{self.folder} is no run: it has no run.json. `quotorch train` makes one")
 
+    def columns(self) -> Columns:
+        """The columns of the table that it was trained on, which other tables are likely to have too."""
+        description = self.describe()
+        return description.columns or Columns.named_in(description.settings)
+
     def summary(self) -> Summary:
         return self._read(self.scores, Summary)
 
@@ -125,14 +131,14 @@ class Run:
 
 
 def load(run: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> Embedder:
-    """Load the model that `train` saved. Nothing is downloaded.
+    """Load the model that `train` saved. Nothing is downloaded, except a text model on its first use.
 
     Args:
         run: The run's folder.
         device: Where to put the model.
 
     Returns:
-        A torch module in evaluation mode. Its `embed` takes image files, PIL images or features.
+        A torch module in evaluation mode. Its `embed` takes image files, PIL images, texts or features.
     """
     folder = Run(run)
     description = folder.describe()
@@ -146,7 +152,7 @@ def load(run: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> 
             if architecture.backbone is not None and steps is not None:
                 network = build_backbone(architecture.backbone, pretrained=False, size=steps.size).network
                 backbone = Backbone(network, steps, pretrained=architecture.pretrained)
-            model = Embedder(architecture, backbone)
+            model = Embedder(architecture, backbone, description.text)
         model.load_state_dict(weights)
     except (TypeError, AttributeError, RuntimeError) as error:
         raise UserError(f"the files of {folder.folder} don't fit each other: {error}") from error

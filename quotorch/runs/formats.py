@@ -5,7 +5,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from quotorch.data.images import Preprocessing
+from quotorch.data.samples import Columns
 from quotorch.models.embedder import Architecture, Embedder
+from quotorch.models.text import TextEncoder
 
 FORMAT_VERSION = 1
 
@@ -26,13 +28,19 @@ class Description(StoredPlan):
 
     architecture: Architecture
     preprocessing: Preprocessing | None
+    text: TextEncoder | None = None
+    columns: Columns | None = None  # those of the table that was trained on
 
     @classmethod
-    def of(cls, model: Embedder, settings: dict[str, Any], fingerprint: str) -> "Description":
+    def of(
+        cls, model: Embedder, settings: dict[str, Any], fingerprint: str, columns: Columns | None
+    ) -> "Description":
         return cls(
             settings=settings,
             data_fingerprint=fingerprint,
             architecture=model.architecture,
+            text=model.text,
+            columns=columns,
             preprocessing=None if model.backbone is None else model.backbone.preprocessing,
         )
 
@@ -52,11 +60,21 @@ class Summary(Versioned):
     validation: Part
     scores: dict[Literal["untrained", "pca", "trained"], dict[str, Any]] = Field(min_length=3)
     criterion: str  # the score that picked the best epoch
+    gain: dict[Literal["map_at_r"], list[float]] | None = None  # its 95 % interval, if it can be told
     helped: bool
     best_epoch: int
-    kept_before_switch: bool
+    kept_before_switch: bool = False
     refit: bool
     history: list[dict[str, Any]]  # each epoch's loss and scores, from epoch 0, the start
+    chosen: dict[str, Any] | None = None  # the settings that the method "learner" chose
+    trials: list[dict[str, Any]] = []  # and all that it tried
+
+
+class Pick(BaseModel):
+    """The best epoch so far for one half of the held-out rows."""
+
+    score: float
+    other_half: list[float]  # the average precision of each of that half's queries at this epoch
 
 
 class CheckpointNotes(BaseModel):
@@ -64,6 +82,7 @@ class CheckpointNotes(BaseModel):
 
     history: list[dict[str, Any]]
     scaler: dict[str, Any]
+    picks: list[Pick] = []
 
 
 class Ticket(BaseModel):

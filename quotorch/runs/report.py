@@ -2,6 +2,7 @@
 
 import base64
 import io
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,11 @@ def render_report(
         scored=what_was_scored(summary),
         table=score_rows(named_scores(summary)),
         verdict=verdict(summary),
-        curves=_curves(summary),
+        curves=_curves(summary) if summary.chosen is None else _trials(summary),
+        chosen=summary.chosen,
         tsne=tsne,
         legend=legend,
-        searches=_searches(embeddings, held.names, held.labels, images=held.features is None),
+        searches=_searches(embeddings, held),
         weights=_weights(class_weights),
         settings=settings,
     )
@@ -54,14 +56,44 @@ def _curves(summary: Summary) -> str:
     loss, score = figure.subplots(1, 2)
     loss.plot(range(1, len(history)), [entry["loss"] for entry in history[1:]], marker=".")
     score.plot([100 * entry[key] for entry in history], marker=".", label="trained")
-    for name, label, style in [("untrained", "untrained features", "--"), ("pca", "PCA", ":")]:
-        score.axhline(100 * summary.scores[name][key], color="grey", linestyle=style, label=label)
+    for scores, label, style in [
+        (summary.scores["untrained"], "untrained features", "--"),
+        (summary.scores["pca"], "PCA", ":"),
+    ]:
+        score.axhline(100 * scores[key], color="grey", linestyle=style, label=label)
     score.plot(summary.best_epoch, 100 * summary.scores["trained"][key], "o", label="kept")
     figure.legend(loc="outside lower right", ncols=4, frameon=False)
     titles = ("training loss", "few-shot accuracy, %" if key == "accuracy" else "MAP@R, %")
     for axes, title in zip((loss, score), titles, strict=True):
         axes.set(title=title, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return _png(figure)
+
+
+def _trials(summary: Summary) -> str | None:
+    if not summary.trials or summary.chosen is None:
+        return None
+    figure = Figure(figsize=(6.4, 4.4), layout="constrained")
+    axes = figure.subplots()
+    first = [one for one in summary.trials if one["rows"] == summary.trials[0]["rows"]]
+    kinds = [
+        ("closed form", ".", [one for one in first if one["pull"] is None]),
+        ("refined by the solver", "+", [one for one in first if one["pull"] is not None]),
+        ("tried again on more data", "x", summary.trials[len(first) :]),
+        ("chosen", "o", [one for one in summary.trials if one.items() >= summary.chosen.items()]),
+    ]
+    for label, marker, trials in kinds:
+        if trials:
+            points = ([100 * one[key] for one in trials] for key in ("map_at_r", "recall_at_1"))
+            axes.plot(
+                *points,
+                marker,
+                label=label,
+                markersize=11 if label == "chosen" else 7,
+                fillstyle="none" if label == "chosen" else "full",
+            )
+    axes.set(xlabel="MAP@R, %", ylabel="R@1, %")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return _png(figure)
 
 
@@ -86,10 +118,9 @@ def _tsne(embeddings: Tensor, labels: list[str]) -> tuple[str | None, dict[str, 
     return _png(figure), legend
 
 
-def _searches(
-    embeddings: Tensor, names: list[str], labels: list[str], *, images: bool
-) -> list[list[dict[str, Any]]]:
+def _searches(embeddings: Tensor, held: Samples) -> list[list[dict[str, Any]]]:
     """Evenly spread queries, each followed by its neighbours."""
+    names, labels, images = held.names, held.labels, held.kind == "images"
     queries = _spread(len(names), _QUERIES)
     distances = torch.cdist(embeddings[queries].double(), embeddings.double())
     found = distances.topk(min(_NEIGHBOURS + 1, len(names)), largest=False).indices.tolist()
@@ -97,7 +128,12 @@ def _searches(
     def card(row: int, query: int) -> dict[str, Any]:
         kind = "query" if row == query else "hit" if labels[row] == labels[query] else "miss"
         image = _thumbnail(names[row]) if images else None
-        return {"kind": kind, "label": labels[row], "name": Path(names[row]).name, "image": image}
+        return {
+            "kind": kind,
+            "label": labels[row],
+            "name": textwrap.shorten(names[row], 200) if held.is_text else Path(names[row]).name,
+            "image": image,
+        }
 
     return [
         [card(row, query) for row in [query, *[row for row in rows if row != query][:_NEIGHBOURS]]]

@@ -52,7 +52,7 @@ def parsed(text: str | bytes, model: type[Model], source: object) -> Model:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"])) or "its content"
         raise UserError(f"{source} is damaged, or not quotorch's ({place}: {fault['msg']})") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{source} is damaged: {error}") from error
 
 

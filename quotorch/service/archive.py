@@ -1,8 +1,7 @@
-"""Uploaded archives, of images or of arrays. No name in one, and no size that it declares, is trusted."""
+"""Unpacks an upload. No name in an archive, and no size that it declares, is trusted."""
 
 import contextlib
 import errno
-import json
 import math
 import re
 import shutil
@@ -17,17 +16,11 @@ from typing import IO, Any, cast
 import numpy as np
 
 from quotorch._errors import UserError
-from quotorch.data import Samples
-from quotorch.data.arrays import read_arrays
-from quotorch.data.reading import read_folder, unwrapped
 from quotorch.data.samples import is_image_name
 from quotorch.service.limits import MEGABYTE, Limits, TooLargeError, at_most
+from quotorch.service.uploads import ARRAYS, ENTRY_BYTES, TABLE
 
-# The client lists each image and its label in this file, so that any text can be a label.
-LISTING = ".quotorch-labels.json"
-ARRAYS = ".quotorch-features.npz"
 _DEEPEST = 32
-_ENTRY_BYTES = 1000  # of an archive's directory, or of the listing, for one file
 _ENTRY_MARK = b"PK\x01\x02"  # begins each entry of the directory
 _LONGEST_ENDING = 2**17  # more than the record that ends an archive can take, with its comment
 _UTF8_NAMES, _ENCRYPTED = 0x800, 0x1
@@ -43,7 +36,7 @@ class _DirectoryLimit:
     def read(self, size: int = -1) -> bytes:
         if self.limits is None:
             return self.file.read(size)
-        if size > max(_ENTRY_BYTES * self.limits.files, _LONGEST_ENDING):
+        if size > max(ENTRY_BYTES * self.limits.files, _LONGEST_ENDING):
             raise TooLargeError("the archive's list of names is too long: send fewer files, or shorter names")
         content = self.file.read(size)
         at_most(self.limits.files, content.count(_ENTRY_MARK), "the archive's file count")
@@ -55,6 +48,13 @@ class _DirectoryLimit:
 
 def unpack(upload: IO[bytes], folder: Path, limits: Limits) -> None:
     """Unpack into the new `folder`. Nothing is written unless the archive's directory keeps to the limits."""
+    start = upload.read(6)
+    upload.seek(0)
+    if start == np.lib.format.MAGIC_PREFIX:
+        raise UserError("an .npy has no labels: zip it with a file of them, or send an .npz")
+    if start and not start.startswith(b"PK") and not zipfile.is_zipfile(upload):
+        _copy(upload, folder / f"{TABLE}{'.parquet' if start.startswith(b'PAR1') else '.csv'}")
+        return
     with _naming_damage():
         if not zipfile.is_zipfile(upload):
             raise UserError("the upload is no zip or .npz archive, or is cut short")
@@ -64,30 +64,22 @@ def unpack(upload: IO[bytes], folder: Path, limits: Limits) -> None:
         _check_size(sum(entry.file_size for entry in archive.filelist), limits)
         paths = {entry: _path_of(entry) for entry in archive.filelist}
         folder.mkdir(parents=True)
-        if paths and all(entry.filename.endswith(".npy") for entry in paths):
-            _check_arrays(archive, limits)
-            upload.seek(0)
-            with (folder / ARRAYS).open("wb") as file:
-                shutil.copyfileobj(upload, file)
+        arrays = [entry for entry, path in paths.items() if path and path.suffix.lower() == ".npy"]
+        if len(arrays) == len(paths) or len(list(filter(None, paths.values()))) == 2:  # or else none is read
+            _check_arrays(archive, arrays, limits)
+        if paths and len(arrays) == len(paths):
+            _copy(upload, folder / ARRAYS)
             return
         for entry, path in paths.items():
             if path is not None and path.parts[0] != ARRAYS:
                 _extract(archive, entry, folder, path)
 
 
-def samples_in(folder: Path) -> Samples:
-    """Tables and published layouts are not read, as they could name any file of the server."""
-    if (folder / ARRAYS).is_file():
-        return read_arrays(folder / ARRAYS, labelled=True)
-    if (folder / LISTING).is_file():
-        return _listed(folder)
-    return read_folder(unwrapped(folder), "train", labelled=True)
-
-
-def as_uploaded(message: object, folder: Path) -> str:
-    """The message with the client's names for the files, and none of the server's."""
-    text = str(message).replace(str(folder / ARRAYS), "the upload")
-    return re.sub(re.escape(str(folder)) + r"([/\\]?)", lambda found: "" if found[1] else "the upload", text)
+def _copy(upload: IO[bytes], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    upload.seek(0)
+    with path.open("wb") as file:
+        shutil.copyfileobj(upload, file)
 
 
 @contextlib.contextmanager
@@ -159,10 +151,10 @@ def _extract(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, folder: Path, pat
         raise UserError(f"the archive's name {path.as_posix()!r} is too long") from error
 
 
-def _check_arrays(archive: zipfile.ZipFile, limits: Limits) -> None:
+def _check_arrays(archive: zipfile.ZipFile, arrays: list[zipfile.ZipInfo], limits: Limits) -> None:
     """NumPy allocates what a header asks for, and features become float32."""
     total = 0
-    for entry in archive.filelist:
+    for entry in arrays:
         with archive.open(entry) as file:
             first = np.lib.format.read_magic(file) == (1, 0)
             try:
@@ -176,16 +168,3 @@ def _check_arrays(archive: zipfile.ZipFile, limits: Limits) -> None:
         at_most(limits.files, shape[0] if shape else 1, f"the row count of {entry.filename!r}")
         total += abs(math.prod(shape)) * max(4, dtype.itemsize)
     _check_size(total, limits)
-
-
-def _listed(folder: Path) -> Samples:
-    files = {path.relative_to(folder).as_posix(): str(path) for path in folder.rglob("*") if path.is_file()}
-    if (folder / LISTING).stat().st_size > _ENTRY_BYTES * len(files):
-        raise TooLargeError(f"the labels and names are longer than {_ENTRY_BYTES} bytes an image")
-    try:
-        labels = json.loads((folder / LISTING).read_bytes())
-        if not labels or not all(isinstance(label, str) for label in labels.values()):
-            raise ValueError("labels must be text")
-        return Samples([files[name] for name in labels], list(labels.values()))
-    except (ValueError, KeyError, AttributeError, RecursionError) as error:
-        raise UserError(f"{LISTING} must map files of the archive to their labels: {error!r}") from error

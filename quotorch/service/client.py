@@ -17,7 +17,7 @@ from pydantic import BaseModel, RootModel
 from tqdm import tqdm
 
 from quotorch._errors import UserError
-from quotorch.data import Samples, read_samples
+from quotorch.data import Samples
 from quotorch.data.images import check_images
 from quotorch.runs import storage
 from quotorch.runs.folder import LOCK, Run
@@ -27,7 +27,7 @@ from quotorch.service.admission import plan_within
 from quotorch.service.limits import MEGABYTE, Limits, at_most
 from quotorch.service.packing import pack
 from quotorch.service.store import Job
-from quotorch.training.job import train
+from quotorch.training.job import read_for_training, train
 from quotorch.training.options import as_typed
 from quotorch.training.settings import Settings
 
@@ -83,7 +83,7 @@ class Server:
 
 
 def train_remotely(
-    url: str, data: Path, out: Path, given: Settings, *, resume: bool, progress: bool
+    url: str, data: Path, out: Path, given: Settings, *, labels: Path | None, resume: bool, progress: bool
 ) -> dict[str, Any]:
     token, run = token_from_environment(), Run(out)
     if token is None:
@@ -94,9 +94,11 @@ def train_remotely(
     if not (resume and ticket.exists()) and run.to_resume(resume) is not None:
         if run.state() != "finished":
             raise UserError(f"{run.folder} was begun without a server: drop --server to resume it")
-        return train(data, out, resume=True, **given.as_dict())  # which only checks and gives the scores
+        return train(
+            data, out, labels=labels, resume=True, **given.as_dict()
+        )  # which only checks and gives the scores
     with httpx.Client(headers={"Authorization": f"Bearer {token}"}, timeout=30) as http, _claimed(run):
-        server, samples = Server(url.rstrip("/"), http), read_samples(data, split="train")
+        server, samples = Server(url.rstrip("/"), http), read_for_training(data, labels, given)
         if not ticket.exists():
             fingerprint, job = samples.fingerprint(), _submit(server, samples, given, progress)
             storage.write_json(ticket, Ticket(server=server.url, job=job, data_fingerprint=fingerprint))
@@ -138,8 +140,9 @@ def _submit(server: Server, samples: Samples, given: Settings, progress: bool) -
     at_most(limits.files, len(samples), "the number of samples")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the server sends the same warnings with the job
-        plan_within(limits, samples, given)
-    if samples.features is None:
+        if not samples.is_text:  # that plan needs the text model, which only the server has to have
+            plan_within(limits, samples, given)
+    if samples.kind == "images":
         size = sum(path.stat().st_size for path in map(Path, samples.names))
         at_most(limits.upload_mb, math.ceil(size / MEGABYTE), "the upload in MB")
         check_images(samples.names, progress=progress)

@@ -65,12 +65,15 @@ def body_schema(limits: Limits) -> dict[str, Any]:
         "enum": list(limits.backbones),
         "description": "One of this server's backbones.",
     }
+    settings["properties"]["text_model"]["enum"] = list(limits.text_models)
     settings["properties"]["loss"]["enum"] = named(settings["properties"]["loss"]["enum"])
     fields = {
         "data": {
             "type": "string",
             "format": "binary",
-            "description": "A zip of class folders, or an .npz of `features` and `labels`. With the setting "
+            "description": "A zip of class folders, an .npz of `features` and `labels`, a CSV or "
+            "Parquet table of "
+            "text or features, or a zip of an .npy and a file of labels. With the setting "
             "`grouped`: a zip of GROUP/CLASS folders, or an .npz that has `groups` too.",
         },
         "settings": settings | {"default": {}},

@@ -1,10 +1,13 @@
 """What a server accepts."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from quotorch._errors import UserError
+from quotorch.models.names import MINILM
 
 MEGABYTE = 10**6
+_ENDLESS: Any = 2**63
 
 
 class TooLargeError(UserError):
@@ -24,6 +27,11 @@ class Limits:
     image_size: int = 518
     features: int = 8192
     backbones: tuple[str, ...] = ("dinov2-small", "resnet18.a1_in1k", "torchvision/resnet18", "convnet")
+    text: int = 100_000  # characters of one text
+    text_models: tuple[str, ...] = (MINILM,)
+
+
+UNLIMITED = Limits(**dict.fromkeys(("upload_mb", "unpacked_mb", "files", "features", "text"), _ENDLESS))
 
 
 def at_most(limit: int, value: float, what: str) -> None:

@@ -4,21 +4,33 @@ import json
 import os
 import zipfile
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from quotorch.data import Samples
-from quotorch.service.archive import LISTING
+from quotorch.service.uploads import COLUMNS, LISTING, TEXTS, PackedTexts
 
 
 def pack(samples: Samples, file: IO[bytes]) -> None:
     if samples.features is not None:
-        arrays = {"features": samples.features.numpy(), "labels": samples.labels, "paths": samples.names}
-        np.savez(file, **arrays | ({"groups": samples.groups} if samples.groups else {}))  # type: ignore[arg-type]
+        arrays: dict[str, Any] = {
+            "features": samples.features.numpy(),
+            "labels": samples.labels,
+            "paths": samples.names,
+        }
+        if samples.groups:
+            arrays["groups"] = samples.groups
+        if samples.columns:
+            arrays[COLUMNS] = json.dumps(vars(samples.columns))
+        np.savez(file, **arrays)
         return
-    labels = {}
     with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+        if samples.is_text:
+            texts = PackedTexts(texts=samples.names, labels=samples.labels, columns=samples.columns)
+            archive.writestr(TEXTS, json.dumps(texts.model_dump()), zipfile.ZIP_DEFLATED)
+            return
+        labels = {}
         for row, (path, label) in enumerate(zip(samples.names, samples.labels, strict=True)):
             name = os.fsencode(Path(path).name).decode(errors="replace").replace("\\", "_")
             archive.write(path, f"{row}/{name}")

@@ -32,7 +32,9 @@ class QueueFullError(UserError):
 
 class Progress(BaseModel):
     stage: Literal["training", "refitting"]
-    epoch: int = Field(description="The last epoch that is complete.")
+    epoch: int = Field(
+        description="The last epoch that is complete or, for the method `learner`, the last trial."
+    )
     epochs: int
     loss: float
     score: float | None = Field(None, description="MAP@R or few-shot accuracy, on the held-out data.")
@@ -50,7 +52,9 @@ class Job(BaseModel):
         None,
         description="The held-out scores, as fractions, under the keys `untrained`, `pca` and `trained`.",
     )
-    helped: bool | None = Field(None, description="Whether the trained model beat both the others.")
+    helped: bool | None = Field(
+        None, description="Whether the trained model beat both the others, and not by luck."
+    )
     error: str | None = Field(None, description="Why the job failed.")
 
     @property

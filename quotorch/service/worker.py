@@ -13,9 +13,10 @@ from typing import Any
 from quotorch._errors import UserError
 from quotorch._machine import choose_machine
 from quotorch._table import printable
+from quotorch.data.samples import Columns
 from quotorch.runs import storage
 from quotorch.runs.folder import Run
-from quotorch.service import archive
+from quotorch.service import uploads
 from quotorch.service.store import Job, Store
 from quotorch.training.job import train_run
 from quotorch.training.loop import TrainingWarning
@@ -39,7 +40,7 @@ def work_on(job: Job, store: Store, machine: dict[str, Any]) -> None:
     try:
         summary = train_run(
             run,
-            lambda: archive.samples_in(files.data),
+            lambda settings: uploads.samples_in(files.data, Columns.named_in(settings.as_dict())),
             Settings.of(job.settings),
             choose_machine(**machine, progress=False),
             resume=run.state() != "new",
@@ -53,7 +54,7 @@ def work_on(job: Job, store: Store, machine: dict[str, Any]) -> None:
     except Exception as error:
         traceback.print_exc()
         reason = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        store.update(job.id, "failed", error=printable(archive.as_uploaded(reason, files.data)))
+        store.update(job.id, "failed", error=printable(uploads.as_uploaded(reason, files.data)))
     else:
         store.update(job.id, "finished", scores=summary.scores, helped=summary.helped)
 

@@ -20,7 +20,7 @@ MOVED = {
     "data.samples": ["data.samples"],
     "data.table": ["data.table"],
     "export": ["models.export"],
-    "features": ["models.features"],
+    "features": ["models.features", "models.cache"],
     "groups": ["data.groups", "samplers._ready_groups"],
     "holdout": ["data.holdout"],
     "images": ["data.images"],

@@ -1,24 +1,77 @@
-"""A fit's scores on the held-out data, beside those of the untrained features and of PCA."""
+"""A model's scores on the held-out data, and an honest answer to whether training helped."""
 
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
 from torch.nn.functional import normalize
 
-from quotorch.runs.formats import Part, Summary
-from quotorch.training.fitting import Fit
+from quotorch.evaluation._gain import gain_interval
+from quotorch.evaluation._retrieval import score_queries
+from quotorch.metric.splits import MOST_SCORED, some_rows, split
+from quotorch.runs.formats import Part, Pick, Summary
 from quotorch.training.task import Task
 
+# Places among the held-out rows that searched each other, and the average precision of each as a query.
+Precisions = tuple[Tensor, Tensor]
 _NOTICEABLE = 0.001  # the smallest gain that the tables show
 
 
-def summarize(task: Task, result: Fit) -> Summary:
+@dataclass(frozen=True)
+class Outcome:
+    summary: Summary
+    embeddings: Tensor  # of the held-out rows, before any refit
+    class_weights: Tensor | None = None
+
+
+def precisions_of(embeddings: Tensor, codes: Tensor) -> Tensor:
+    return score_queries(embeddings, codes, 1).average_precision
+
+
+class CrossedHalves:
+    """Scores the picking of a best epoch without its luck.
+
+    Each half of the held-out rows picks its own best epoch, and the other half alone scores that one.
+    """
+
+    def __init__(self, task: Task, picks: list[Pick]) -> None:
+        """`picks` is the state, which a checkpoint saves."""
+        holdout, seed = task.plan.holdout, task.settings.seed
+        self.codes, self.picks = task.codes[holdout.validation], picks
+        parts = split(
+            self.codes, torch.arange(len(self.codes)), 0.5, by_classes=holdout.kind == "classes", seed=seed
+        )
+        self.halves: list[Tensor] = []
+        if parts is not None and holdout.kind != "nothing":
+            self.halves = [some_rows(self.codes, parts.fitted, MOST_SCORED, seed), parts.scored]
+
+    def offer(self, embeddings: Tensor) -> None:
+        """Take one epoch's embeddings of the held-out rows."""
+        scores = [precisions_of(embeddings[half], self.codes[half]) for half in self.halves]
+        for side, (own, other) in enumerate(zip(scores, reversed(scores), strict=True)):
+            if side == len(self.picks) or float(own.mean()) > self.picks[side].score:
+                self.picks[side : side + 1] = [Pick(score=float(own.mean()), other_half=other.tolist())]
+
+    def precisions(self) -> list[Precisions]:
+        scores = [torch.tensor(pick.other_half, dtype=torch.float64) for pick in self.picks]
+        return list(zip(reversed(self.halves), scores, strict=True))
+
+
+def summarize(
+    task: Task, history: list[dict[str, Any]], best_epoch: int, fair: list[Precisions], **more: Any
+) -> Summary:
+    """`fair` holds scores of the trained model from rows that chose nothing about it."""
     holdout, settings = task.plan.holdout, task.settings
     rows, features = holdout.validation, task.features[holdout.validation]
     mean, axes = task.principal_axes(holdout.training)
-    scores = {
+    scores: dict[Any, Any] = {
         "untrained": task.score(normalize(features), rows, learned=False),
         "pca": task.score(normalize((features - mean) @ axes.T), rows, learned=False),
-        "trained": {k: v for k, v in result.history[result.best_epoch].items() if k not in ("epoch", "loss")},
+        "trained": {key: value for key, value in history[best_epoch].items() if key not in ("epoch", "loss")},
     }
     untrained, pca, trained = (one[settings.judged_by] for one in scores.values())
+    gain = _gain(task, fair) if fair and holdout.kind != "nothing" else None
     training, validation = (
         Part(samples=len(part), classes=len(task.codes[part].unique())) for part in (holdout.training, rows)
     )
@@ -30,9 +83,21 @@ def summarize(task: Task, result: Fit) -> Summary:
         validation=validation,
         scores=scores,
         criterion=settings.judged_by,
-        helped=result.best_epoch > 0 and trained >= max(untrained, pca) + _NOTICEABLE,
-        best_epoch=result.best_epoch,
-        kept_before_switch=result.criterion.awaits_switch(),
+        gain={"map_at_r": gain} if gain else None,
+        helped=gain is not None and gain[0] > 0 and trained >= max(untrained, pca) + _NOTICEABLE,
+        best_epoch=best_epoch,
         refit=bool(settings.refit),
-        history=result.history,
+        history=history,
+        **more,
     )
+
+
+def _gain(task: Task, fair: list[Precisions]) -> list[float]:
+    """The 95 % interval of the gain in MAP@R over the untrained features."""
+    holdout, gains, classes = task.plan.holdout, [], []
+    for places, trained in fair:
+        rows = holdout.validation[places]
+        before = score_queries(normalize(task.features[rows]), task.codes[rows], 1)
+        gains.append(trained - before.average_precision)
+        classes.append(task.codes[rows].unique()[before.codes])
+    return list(gain_interval(torch.cat(gains), torch.cat(classes), new_classes=holdout.kind == "classes"))

@@ -1,14 +1,16 @@
 """The options that every method has. Their defaults were chosen on held-out parts of training sets."""
 
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from quotorch.models.names import DINO, SCRATCH
-from quotorch.training.options import AUTO, COMMON, HEAD, IMAGES, LEARNING, Needs, needs_choice, option
+from quotorch.models.names import DINO, MINILM, SCRATCH
+from quotorch.training.options import AUTO, COMMON, IMAGES, LEARNING, TABLES, Needs, needs_choice, option
 
 _RATES = {"adam": 0.001, "rmsprop": 0.0005, "sgd": 0.03}
-_OF_IMAGES = Needs("images, not features", lambda s: s.backbone)
+_OF_IMAGES = Needs("images", lambda s: s.backbone)
+_stepwise_option = partial(option, LEARNING, stepwise=True)
 _FINETUNING = Needs("--finetune", lambda s: s.finetune)
 
 
@@ -19,12 +21,6 @@ class CommonOptions(BaseModel):
 
     dim: int = option(
         COMMON, "How many numbers an embedding has.", shown="64, or the features' width if less", least=2
-    )
-    epochs: int = option(
-        COMMON,
-        "How many passes over the data to train for. The best one is kept.",
-        shown="10 to 100, by the size of the data",
-        least=1,
     )
     backbone: str = option(
         COMMON,
@@ -54,9 +50,16 @@ class CommonOptions(BaseModel):
         least=0,
         most=0.5,
     )
+    unseen_classes: bool = option(
+        COMMON,
+        "Hold out whole classes, and not some samples of each. Give this if you will search among other "
+        "classes than those of the training data.",
+        default=lambda s: None if s.stepwise else False,
+        shown="no; when training in batches, yes for 25 classes or more",
+    )
     refit: bool = option(
         COMMON,
-        "After judging, train again on all the data for the best number of epochs, and save that model.",
+        "After judging, train again in the same way on all the data, and save that model.",
         default=True,
         shown="yes",
         needs=Needs(
@@ -66,6 +69,30 @@ class CommonOptions(BaseModel):
     )
     seed: int = option(
         COMMON, "Decides everything that is random, so that a run can be repeated.", default=0, least=0
+    )
+
+    label_column: str = option(
+        TABLES, "The column of the labels.", shown="one named label, class, category or the like"
+    )
+    text_column: str = option(
+        TABLES, "The column of the texts.", shown="one named text, or the only one of text"
+    )
+    embedding_column: str = option(
+        TABLES, "The column whose cells are lists of numbers.", shown="the only such one"
+    )
+    feature_columns: str = option(
+        TABLES,
+        "The columns of the features, with commas between their names. A * stands for any letters, as "
+        "in 'dim_*'.",
+        shown="all columns of numbers but labels and ids",
+    )
+    path_column: str = option(TABLES, "The column of the image files.", shown="the one that names images")
+    text_model: str = option(
+        TABLES,
+        "The sentence-transformers model that turns text into features: its name on the Hugging Face "
+        "hub, or a folder.",
+        shown=MINILM,
+        needs=Needs("text", lambda s: s.text_model),
     )
 
     image_size: int = option(
@@ -79,7 +106,7 @@ class CommonOptions(BaseModel):
         IMAGES,
         "Average the features of each image and its mirror image, which takes twice as long.",
         default=AUTO,
-        shown="yes, if that scores better on the held-out data",
+        shown="yes, if that scores better",
         needs=Needs("a frozen backbone", lambda s: s.backbone and not s.finetune),
     )
     augment: Literal["photo", "drawing", "none"] = option(
@@ -89,14 +116,12 @@ class CommonOptions(BaseModel):
         needs=_FINETUNING,
     )
 
-    head: Literal["stiefel", "quotient", "plain"] = option(
-        HEAD,
+    head: Literal["stiefel", "quotient", "plain"] = _stepwise_option(
         "The kind of linear layer. With a well-chosen --lr all three do about as well; quotient suffers "
         "least from a poorly chosen one.",
         default="stiefel",
     )
-    metric: Literal["preconditioned", "scale-invariant", "euclidean"] = option(
-        HEAD,
+    metric: Literal["preconditioned", "scale-invariant", "euclidean"] = _stepwise_option(
         "The Riemannian metric of a quotient head, which shapes its steps.",
         default="preconditioned",
         needs=needs_choice("head", "quotient"),
@@ -104,12 +129,16 @@ class CommonOptions(BaseModel):
 
     # `Settings` adds the choices of these two, from the list of methods.
     method: str = option(LEARNING, "How samples are drawn and compared.")
-    loss: str = option(LEARNING, "What training minimizes. Each method has its own losses.")
-    optimizer: Literal["adam", "sgd", "rmsprop"] = option(
-        LEARNING, "The rule that updates the weights. sgd has a momentum of 0.9.", default="adam"
+    loss: str = _stepwise_option("What training minimizes. Each method has its own losses.")
+    epochs: int = _stepwise_option(
+        "How many passes over the data to train for. The best one is kept.",
+        shown="10 to 100, by the size of the data",
+        least=1,
     )
-    lr: float = option(
-        LEARNING,
+    optimizer: Literal["adam", "sgd", "rmsprop"] = _stepwise_option(
+        "The rule that updates the weights. sgd has a momentum of 0.9.", default="adam"
+    )
+    lr: float = _stepwise_option(
         "The learning rate: how large a step the optimizer takes.",
         default=lambda s: _RATES[s.optimizer] * (3 if s.from_scratch else 1),
         shown=", ".join(f"{rate} for {name}" for name, rate in _RATES.items())
@@ -124,8 +153,8 @@ class CommonOptions(BaseModel):
         needs=_FINETUNING,
         above=0,
     )
-    weight_decay: float = option(
-        LEARNING, "How strongly the weights are pulled towards zero.", default=0.0, least=0
+    weight_decay: float = _stepwise_option(
+        "How strongly the weights are pulled towards zero.", default=0.0, least=0
     )
 
     @property

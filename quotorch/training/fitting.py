@@ -1,7 +1,7 @@
 """One model trained on some rows of the data, with its best epoch kept and a checkpoint after each."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +15,11 @@ from quotorch.data.batches import image_batches
 from quotorch.models.embedder import Embedder
 from quotorch.runs import checkpoint
 from quotorch.runs.folder import Run
+from quotorch.training.assessment import CrossedHalves, Precisions
 from quotorch.training.loop import Objective, train_epochs
 from quotorch.training.methods.base import Criterion, Method
-from quotorch.training.task import Task
-
-Watch = Callable[[dict[str, Any]], None]  # is told the stage, epoch, epochs, loss and score after each epoch
+from quotorch.training.plan import in_batches
+from quotorch.training.task import Task, Watch
 
 
 @dataclass
@@ -28,6 +28,7 @@ class Fit:
     history: list[dict[str, Any]] = field(default_factory=list)  # from epoch 0, the start
     best_epoch: int = 0
     class_weights: Tensor | None = None  # WLMNC's ω after the last epoch
+    fair_precisions: list[Precisions] = field(default_factory=list)
 
 
 class TaskBatches:
@@ -36,7 +37,7 @@ class TaskBatches:
     def __init__(self, task: Task, rows: Tensor, criterion: Criterion, epochs: int, done: int) -> None:
         self.task, self.rows, self.criterion, self.epochs, self.epoch = task, rows, criterion, epochs, done
         part = task.plan.samples.without_features().take(rows)
-        self.sampler = task.settings.sampler(part.labels, part.groups)
+        self.sampler = in_batches(task.settings).sampler(part.labels, part.groups)
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -76,7 +77,7 @@ def fit(
 
     With a `run`, it goes on from that run's checkpoint, and writes a new one after each epoch.
     """
-    s, machine, model = task.settings, task.machine, task.model
+    s, machine, model = in_batches(task.settings), task.machine, task.model
     result = Fit(s.criterion(model.comparer, task.custom_loss))
     objective = Objective(model if s.finetune else model.head, result.criterion).to(machine.device)
     optimizer = _optimizer(s, objective, model)
@@ -84,16 +85,21 @@ def fit(
         machine.device.type, enabled=bool(s.finetune) and machine.precision == torch.half
     )
     state = checkpoint.Training(objective, optimizer, scaler, result.history)
+    halves = CrossedHalves(task, state.picks)
 
     def judge(entry: dict[str, Any]) -> None:
         if judged is not None:
-            entry |= task.score(task.embed(judged), judged)
+            embeddings = task.embed(judged)
+            entry |= task.score(embeddings, judged)
+            halves.offer(embeddings)
         result.history.append(entry)
         if _best_epoch(result.history, s) == entry["epoch"]:
             state.keep_as_best()
 
     if run is None or not state.restore(machine.on_first(lambda: checkpoint.read(run.checkpoint))):
         judge({"epoch": 0})
+    elif judged is not None and not state.picks:  # a checkpoint of the first release has none
+        halves.offer(task.embed(judged))
     done = len(result.history) - 1
     batches = TaskBatches(task, task.plan.usable(rows, task.codes), result.criterion, s.epochs, done)
     first_step, steps = done * len(batches), epochs * len(batches)
@@ -123,6 +129,7 @@ def fit(
                 {"stage": stage, "epoch": epoch.number, "epochs": epochs, "loss": epoch.loss, "score": score}
             )
     result.class_weights = result.criterion.class_weights()
+    result.fair_precisions = [] if judged is None else halves.precisions()
     state.return_to_best()
     result.best_epoch = _best_epoch(result.history, s)
     return result

@@ -9,28 +9,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from quotorch._errors import UserError
 from quotorch._machine import Machine, choose_machine, joining_ranks
 from quotorch.data import Samples, read_samples
-from quotorch.runs import checkpoint
+from quotorch.data.memory import samples_in_memory
+from quotorch.data.samples import Columns
 from quotorch.runs.folder import Run
 from quotorch.runs.formats import Description, StoredPlan, Summary
 from quotorch.runs.report import render_report
-from quotorch.training.assessment import summarize
-from quotorch.training.fitting import Watch, fit
+from quotorch.training.assessment import Outcome
+from quotorch.training.by_learner import train_by_learner
+from quotorch.training.by_steps import train_by_steps
 from quotorch.training.methods.base import CUSTOM, Loss
 from quotorch.training.options import as_typed, flag
 from quotorch.training.plan import make_plan
 from quotorch.training.settings import OPTIONS, Settings
-from quotorch.training.task import Task, prepare
+from quotorch.training.task import Task, Watch, prepare
+
+Data = str | os.PathLike[str] | tuple[Any, Any]
 
 
 def train(
-    data: str | os.PathLike[str],
+    data: Data,
     out: str | os.PathLike[str],
     *,
+    labels: str | os.PathLike[str] | None = None,
     loss: str | Loss | None = None,
     resume: bool = False,
     device: str | None = None,
@@ -39,11 +43,13 @@ def train(
     progress: bool = True,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Learn an embedding from labelled images or features, as `quotorch train DATA --out RUN` does.
+    """Learn an embedding from labelled images, text or features, as `quotorch train DATA --out RUN` does.
 
     Args:
-        data: A folder of class folders, a `.csv` of paths and labels, or an `.npz` of features and labels.
+        data: A folder of class folders, a `.csv` or `.parquet` table, an `.npz` of features and labels, or an
+            `.npy` of features. Or `(X, y)`, where X is an array, a list of texts or a list of image files.
         out: The folder for the model and its report. It must be new or empty, unless `resume` is set.
+        labels: The file of labels that goes with an `.npy`.
         loss: The name of a loss, or any function `loss(embeddings, labels)`. Its labels number the classes
             from 0, in sorted order. If it is a torch module, its own parameters are trained too.
         resume: Go on with the unfinished run in `out`, under the settings that it was begun with.
@@ -65,7 +71,7 @@ def train(
     machine = choose_machine(device, precision, workers, progress=progress)
     summary = train_run(
         Run(out),
-        lambda: read_samples(Path(data), split="train"),
+        lambda settings: read_for_training(data, labels, settings),
         given,
         machine,
         resume=resume,
@@ -84,13 +90,13 @@ train.__doc__ = f"{train.__doc__}\n    Keyword Args:\n" + "\n".join(
 
 def train_run(
     run: Run,
-    read: Callable[[], Samples],
+    read: Callable[[Settings], Samples],
     given: Settings,
     alone: Machine,
     *,
     resume: bool,
     custom: Loss | None = None,
-    watch: Watch | None = None,
+    watch: Watch = lambda _: None,
 ) -> Summary:
     with (
         joining_ranks(alone) as machine,
@@ -99,9 +105,10 @@ def train_run(
         contextlib.ExitStack() as stack,
     ):
         stored = machine.on_first(lambda: run.to_resume(resume))
-        samples = machine.on_each(read)[0]
+        given = given if stored is None else _resumed(stored, given, run)
+        samples = machine.on_each(lambda: read(given))[0]
         if stored is not None:
-            given = _resumed(stored, given, samples, run)
+            run.check_same_data(stored.data_fingerprint, given.for_method().arranged(samples).paired())
             if machine.on_first(run.state) == "finished":
                 return machine.on_first(run.summary)
         elif resume:
@@ -118,13 +125,17 @@ def train_run(
 
         machine.on_first(claim)  # before the slow part, so that --resume finds the settings
         task = prepare(plan, machine, custom)
-        description = Description.of(task.model, task.settings.as_dict(), fingerprint)
+        description = Description.of(task.model, task.settings.as_dict(), fingerprint, plan.samples.columns)
         machine.on_first(lambda: run.record(description))
-        return _complete(task, run, watch)
+        outcome = (
+            train_by_steps(task, run, watch) if plan.settings.stepwise else train_by_learner(task, watch)
+        )
+        machine.on_first(lambda: _save(task, outcome, run))
+        return outcome.summary
 
 
-def _resumed(stored: StoredPlan, given: Settings, samples: Samples, run: Run) -> Settings:
-    """The settings that the run was begun with, if the given ones and the data agree with them."""
+def _resumed(stored: StoredPlan, given: Settings, run: Run) -> Settings:
+    """The settings that the run was begun with, if the given ones agree with them."""
     try:
         settings = Settings.stored(stored.settings)
     except UserError as error:
@@ -137,35 +148,31 @@ def _resumed(stored: StoredPlan, given: Settings, samples: Samples, run: Run) ->
                 f"{run.folder} was begun {begun} {as_typed(name, value)}: "
                 "drop the option to resume, or give --out another folder"
             )
-    run.check_same_data(stored.data_fingerprint, settings.for_method().arranged(samples).paired())
     return settings
 
 
-def _complete(task: Task, run: Run, watch: Watch | None) -> Summary:
-    settings, holdout = task.settings, task.plan.holdout
-    learners = nn.ModuleList(
-        one for one in (task.model.comparer, task.custom_loss) if isinstance(one, nn.Module)
+def _save(task: Task, outcome: Outcome, run: Run) -> None:
+    report = render_report(
+        run.folder.resolve().name,
+        outcome.summary,
+        {flag(name): value for name, value in task.settings.as_dict().items()},
+        task.plan.samples.take(task.plan.holdout.validation),
+        outcome.embeddings,
+        outcome.class_weights,
     )
-    untaught = checkpoint.snapshot(learners)
-    result = fit(
-        task, holdout.training, epochs=settings.epochs, judged=holdout.validation, run=run, watch=watch
-    )
-    summary, embeddings = summarize(task, result), task.embed(holdout.validation).cpu()
-    report = task.machine.on_first(
-        lambda: render_report(
-            run.folder.resolve().name,
-            summary,
-            {flag(name): value for name, value in settings.as_dict().items()},
-            task.plan.samples.take(holdout.validation),
-            embeddings,
-            result.class_weights,
+    run.finish(task.model, report, outcome.summary)
+
+
+def read_for_training(data: Data, labels: str | os.PathLike[str] | None, settings: Settings) -> Samples:
+    columns = Columns.named_in(settings.as_dict())
+    if isinstance(data, str | os.PathLike):
+        return read_samples(
+            Path(data), split="train", columns=columns, labels=Path(labels) if labels else None
         )
-    )
-    if settings.refit:
-        everything = torch.arange(len(task.codes))
-        learners.load_state_dict(untaught)
-        task.start(everything)
-        if result.best_epoch:
-            fit(task, everything, epochs=result.best_epoch, watch=watch)
-    task.machine.on_first(lambda: run.finish(task.model, report, summary))
-    return summary
+    if not isinstance(data, tuple | list):
+        raise UserError(
+            f"data is a {type(data).__name__}: give a path, or the samples and their labels as (X, y)"
+        )
+    if labels is not None or columns.names():
+        raise UserError("labels= and the names of columns are for files: drop them, as (X, y) says it all")
+    return samples_in_memory(tuple(data))

@@ -12,9 +12,9 @@ AUTO = "auto"  # in a plan, the value of an option that only the features can de
 # The headings of `train --help`, in their order. A method may add its own, which come after these.
 COMMON = "Common options"
 IMAGES = "Images"
-HEAD = "The head, which maps features to embeddings"
-LEARNING = "How the head learns"
-TOPICS = (COMMON, IMAGES, HEAD, LEARNING)
+LEARNING = "Training in batches (any of these options, or those below, switches to it)"
+TABLES = "Tables and text"
+TOPICS = (COMMON, TABLES, IMAGES, LEARNING)
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Option:
             default to `Method.sized`, which knows the data.
         shown: The default in words, where it is no plain value.
         needs: When it has an effect.
+        stepwise: Whether only training in batches has it. Giving it then chooses that kind of training.
         least: A number's lowest value.
         above: A value that a number must exceed.
         most: A number's highest value.
@@ -61,6 +62,7 @@ class Option:
     default: Any = None
     shown: str = ""
     needs: Needs | None = None
+    stepwise: bool = False
     least: float | None = None
     above: float | None = None
     most: float | None = None
@@ -75,7 +77,9 @@ class Option:
         del schema["default"]
 
     def applies(self, settings: Any) -> bool:
-        return self.needs is None or bool(self.needs.holds(settings))
+        return (settings.stepwise or not self.stepwise) and (
+            self.needs is None or bool(self.needs.holds(settings))
+        )
 
     def default_in_words(self) -> str:
         return self.shown or str(self.default)

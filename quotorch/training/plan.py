@@ -11,13 +11,15 @@ from torch import Tensor
 
 from quotorch._errors import UserError
 from quotorch.data import Samples
-from quotorch.data.holdout import Holdout, hold_out, without_lone_samples
+from quotorch.data.holdout import TOO_LITTLE, Holdout, hold_out, without_lone_samples
 from quotorch.data.images import Preprocessing
 from quotorch.data.samples import some_of
+from quotorch.metric.splits import split
 from quotorch.models.backbones import backbone_shape
 from quotorch.models.embedder import Architecture
-from quotorch.models.names import DINO, SCRATCH
-from quotorch.training.methods.base import Method
+from quotorch.models.names import DINO, MINILM, SCRATCH
+from quotorch.models.text import text_width
+from quotorch.training.methods.base import Method, StepwiseMethod
 from quotorch.training.options import flag, option_of
 from quotorch.training.settings import OPTIONS, Settings, named
 
@@ -35,38 +37,53 @@ class Plan:
     def usable(self, rows: Tensor, codes: Tensor) -> Tensor:
         """These rows without the classes that are too small for the method."""
         sizes = codes[rows].bincount()
-        return rows[torch.isin(sizes[codes[rows]], self.settings.usable_sizes(sizes[sizes > 0]))]
+        return rows[torch.isin(sizes[codes[rows]], in_batches(self.settings).usable_sizes(sizes[sizes > 0]))]
+
+
+def in_batches(settings: Method) -> StepwiseMethod:
+    """The same settings, for code that only training in batches reaches."""
+    assert isinstance(settings, StepwiseMethod)
+    return settings
 
 
 def make_plan(read: Samples, given: Settings, *, check_size: Callable[[Plan], None] | None = None) -> Plan:
     """`check_size` may refuse the plan before its batches are tried, as a server does with a large job."""
-    settings = _completed(given, images=read.features is None)
+    settings = _completed(given, read.kind)
     samples = without_lone_samples(settings.arranged(read))
-    if samples.features is None:
+    if samples.is_text:
+        width, preprocessing = text_width(settings.text_model), None
+    elif samples.features is None:
         width, preprocessing = backbone_shape(settings.backbone, settings.image_size)
         settings = settings.filled(image_size=preprocessing.size)
     else:
         width, preprocessing = samples.features.shape[1], None
     codes = samples.codes()
-    holdout = hold_out(codes, settings.validation, settings.seed, samples.groups)
+    holdout = _held_out(settings, codes, samples.groups)
     s = _sized(settings, codes[holdout.training].unique(return_counts=True)[1], width)
     architecture = Architecture(
-        s.backbone, bool(s.pretrained), width, s.dim, s.head, s.metric, s.learns_distance()
+        s.backbone, bool(s.pretrained), width, s.dim, s.head or "plain", s.metric, s.learns_distance()
     )
     plan = Plan(s, samples, holdout, architecture, preprocessing)
     if check_size is not None:
         check_size(plan)
-    _check_batches(plan, codes)
+    if s.stepwise:
+        _check_batches(plan, codes)
     return plan
 
 
-def _completed(given: Settings, *, images: bool) -> Method:
+def _completed(given: Settings, kind: str) -> Method:
     """Fill in the defaults that need no look at the data, and refuse options that would have no effect."""
-    if given.backbone and not images:
-        raise UserError("--backbone has no effect on features: drop it, or give images")
+    if given.backbone and kind != "images":
+        remedy = "give --text-model instead" if kind == "text" else "drop it, or give images"
+        raise UserError(f"--backbone has no effect on {kind}: {remedy}")
+    if given.text_model and kind != "text":
+        raise UserError(f"--text-model has no effect on {kind}: drop it, or give --text-column")
     settings = given.for_method()
-    settings = settings.model_copy(update={"backbone": given.backbone or DINO} if images else {})
-    settings = settings.filled(loss=settings.losses[0])
+    networks = {
+        "images": {"backbone": given.backbone or DINO},
+        "text": {"text_model": given.text_model or MINILM},
+    }
+    settings = settings.model_copy(update=networks.get(kind)).filled(loss=next(iter(settings.losses), None))
     for name, field in type(settings).model_fields.items():
         option = option_of(field)
         if getattr(settings, name) is None and option.applies(settings):
@@ -75,15 +92,27 @@ def _completed(given: Settings, *, images: bool) -> Method:
             )
     if settings.backbone == SCRATCH and settings.pretrained:
         raise UserError(f"{SCRATCH} has no published weights: drop --pretrained")
-    if settings.loss not in settings.losses:
+    if settings.losses and settings.loss not in settings.losses:
         choices = " or ".join(named(settings.losses))
         raise UserError(f"--method {settings.method} takes no --loss {settings.loss}: choose {choices}")
     settings.check()
     for name in given.as_dict():
-        needs = OPTIONS[name].needs
-        if needs is not None and not needs.holds(settings):
-            raise UserError(f"{flag(name)} has no effect here: it needs {needs.words}")
+        option = OPTIONS[name]
+        if not option.applies(settings):
+            needs = option.needs.words if option.needs else f"another --method than {settings.method}"
+            raise UserError(f"{flag(name)} has no effect here: it needs {needs}")
     return settings
+
+
+def _held_out(s: Method, codes: Tensor, groups: list[str] | None) -> Holdout:
+    if s.validation and s.unseen_classes and len(codes.unique()) < 4:
+        raise UserError("--unseen-classes needs four classes or more, to train on two and hold out two")
+    if s.stepwise or not s.validation:
+        return hold_out(codes, s.validation, s.seed, groups, by_classes=s.unseen_classes)
+    parts = split(codes, torch.arange(len(codes)), s.validation, by_classes=s.unseen_classes, seed=s.seed)
+    if parts is None:
+        raise UserError(TOO_LITTLE)
+    return Holdout("classes" if parts.by_classes else "samples", parts.fitted, parts.scored)
 
 
 def _sized(settings: Method, class_sizes: Tensor, width: int) -> Method:
@@ -91,6 +120,8 @@ def _sized(settings: Method, class_sizes: Tensor, width: int) -> Method:
     s = settings.filled(dim=min(64, width))
     if s.dim > width:
         raise UserError(f"--dim is {s.dim}, but there are only {width} features to embed: lower it")
+    if not isinstance(s, StepwiseMethod):
+        return s
     s = s.sized(class_sizes)
     if s.finetune:
         return s.filled(epochs=10 if s.pretrained else 30)
@@ -104,7 +135,7 @@ def _check_batches(plan: Plan, codes: Tensor) -> None:
     for rows in [plan.holdout.training, *([torch.arange(len(codes))] if plan.settings.refit else [])]:
         part = samples.take(plan.usable(rows, codes))
         try:
-            plan.settings.sampler(part.labels, part.groups)
+            in_batches(plan.settings).sampler(part.labels, part.groups)
         except ValueError as error:
             reason = re.sub(
                 r"^\w+", lambda word: flag(word[0]) if word[0] in OPTIONS else word[0], str(error)
@@ -112,7 +143,10 @@ def _check_batches(plan: Plan, codes: Tensor) -> None:
             raise UserError(f"in the part of the data that is trained on, {reason}") from error
         small |= set(samples.take(rows).labels) - set(part.labels)
     if small:
-        least, names = plan.settings.least_class_size(), some_of([repr(label) for label in sorted(small)])
+        least, names = (
+            in_batches(plan.settings).least_class_size(),
+            some_of([repr(label) for label in sorted(small)]),
+        )
         warnings.warn(
             f"not trained on, as this method takes {least} samples of a class: {names}", stacklevel=1
         )

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from pydantic import ValidationError, create_model, field_validator
 
 from quotorch._errors import UserError
+from quotorch.models.names import SCRATCH
 from quotorch.training.common import CommonOptions
 from quotorch.training.methods import METHODS
 from quotorch.training.methods.base import CUSTOM, Method
@@ -25,7 +26,11 @@ def _method_and_loss() -> dict[str, Any]:
     method, loss = (option_of(CommonOptions.model_fields[name]) for name in ("method", "loss"))
     summaries = ". ".join(f"{one.name}: {one.summary}" for one in METHODS)
     losses = "; ".join(f"{', '.join(named(one.losses))} for {one.name}" for one in METHODS if one.losses)
-    method = dataclasses.replace(method, help=f"{method.help} {summaries}.", shown=METHODS[0].name)
+    method = dataclasses.replace(
+        method,
+        help=f"{method.help} {summaries}.",
+        shown="learner, or batch if the backbone is trained or another of these options is given",
+    )
     loss = dataclasses.replace(
         loss,
         help=f"{loss.help[:-1]}: {losses}.",
@@ -49,6 +54,7 @@ def _joined(name: str) -> tuple[Any, Any]:
         raise TypeError(f"the methods {', '.join(fields)} give the option {name} different types or bounds")
     joined = dataclasses.replace(
         options[first],
+        stepwise=all(one.stepwise for one in METHODS if one.name in fields),
         shown=shown if len(set(defaults.values())) > 1 else defaults[first],
         needs=Needs(", or ".join(needs), lambda s: s.method in options and options[s.method].applies(s)),
     )
@@ -89,6 +95,11 @@ class Settings(_AllOptions):
             raise ValueError("out of range")
         return int(value) if isinstance(value, Integral) else float(value)
 
+    @field_validator("feature_columns", mode="before")
+    @classmethod
+    def _as_one_text(cls, value: Any) -> Any:
+        return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Settings":
         """Check each value by itself. Whether they fit together is for the plan to say."""
@@ -106,11 +117,20 @@ class Settings(_AllOptions):
     @classmethod
     def stored(cls, values: Mapping[str, Any]) -> "Settings":
         """The settings that give a stored plan again."""
-        return cls.of({name: value for name, value in values.items() if value != AUTO})
+        given = {name: value for name, value in values.items() if value != AUTO}
+        if given.get("dim") == 1:  # the default for one column of features, though it can't be given
+            del given["dim"]
+        return cls.of(given)
 
     def for_method(self) -> Method:
         """The method that these settings name, holding those of them that it has."""
-        method = next(one for one in METHODS if self.method in (None, one.name))
+        trains_backbone = self.finetune is not False and (
+            self.finetune or self.pretrained is False or self.backbone == SCRATCH
+        )
+        in_batches = trains_backbone or any(OPTIONS[name].stepwise for name in self.as_dict())
+        method = next(
+            one for one in METHODS if one.name == (self.method or ("batch" if in_batches else "learner"))
+        )
         values: dict[str, Any] = {name: value for name, value in self if name in method.model_fields}
         return method.model_construct(**values).filled(method=method.name)
 

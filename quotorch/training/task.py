@@ -1,6 +1,7 @@
 """A plan made ready to train: its model, its features, and the choices that needed those features."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +11,20 @@ from torch.nn.functional import normalize
 
 from quotorch._machine import Machine
 from quotorch.data import Samples
+from quotorch.metric.splits import some_rows
 from quotorch.models.backbones import Backbone, build_backbone
 from quotorch.models.embedder import Embedder
 from quotorch.models.features import features_of
+from quotorch.models.text import TextEncoder
 from quotorch.nn._pca import principal_directions
 from quotorch.runs.scores import Scores, few_shot_scores, retrieval_scores
 from quotorch.training.methods.base import Loss, Method
 from quotorch.training.options import AUTO
 from quotorch.training.plan import Plan
 
+Watch = Callable[[dict[str, Any]], None]  # is told the stage, epoch, epochs, loss and score after each epoch
 _WORTH_MIRRORING = 0.01  # of MAP@R
+_MIRROR_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -83,10 +88,15 @@ class Task:
 def prepare(plan: Plan, machine: Machine, custom_loss: Loss | None = None) -> Task:
     """Build the model, compute the features, start the head, and choose what the plan left open."""
     s, features, backbone = plan.settings, plan.samples.features, None
+    text = TextEncoder.named(s.text_model) if plan.samples.is_text else None
+    if text is not None:
+        features = machine.on_first(
+            lambda: text.features(plan.samples.names, machine.device, progress=machine.progress)
+        )
     torch.manual_seed(s.seed)
     if features is None:
         backbone = build_backbone(s.backbone, pretrained=s.pretrained, size=s.image_size)
-    model, chosen = Embedder(plan.architecture, backbone).to(machine.device), {}
+    model, chosen = Embedder(plan.architecture, backbone, text).to(machine.device), {}
     if backbone is not None:
         features = _image_features(backbone, plan, machine)
         chosen = {"mirror": backbone.preprocessing.mirror} if s.mirror == AUTO else {}
@@ -95,7 +105,8 @@ def prepare(plan: Plan, machine: Machine, custom_loss: Loss | None = None) -> Ta
         Task(plan, chosen, plan.samples.codes(), features, model, machine, custom_loss),
         plan.holdout.training,
     )
-    task.start(rows)
+    if s.stepwise:
+        task.start(rows)
 
     @torch.no_grad()
     def at_the_start() -> Tensor:
@@ -111,6 +122,8 @@ def _image_features(backbone: Backbone, plan: Plan, machine: Machine) -> Tensor:
     features, mirror = features_of(backbone, plan.samples.names, machine), plan.settings.mirror
     if mirror == AUTO:
         held = plan.holdout.validation
+        if not plan.settings.stepwise:  # there, the held-out rows choose nothing
+            held = some_rows(plan.samples.codes(), plan.holdout.training, _MIRROR_ROWS, plan.settings.seed)
         mirror = _mirror_helps(backbone, plan.samples.take(held), features[held], machine)
     backbone.preprocessing = dataclasses.replace(backbone.preprocessing, mirror=bool(mirror))
     return features_of(backbone, plan.samples.names, machine) if mirror else features

@@ -22,7 +22,7 @@ def test_every_option_is_explained_and_every_command_can_be_quiet(name):
 
 def test_the_flags_the_keywords_and_the_form_are_the_settings():
     names = set(Settings.model_fields)
-    own = {"data", "out", "resume", "device", "precision", "workers", "server", "as_json", "quiet"}
+    own = {"data", "out", "resume", "device", "precision", "workers", "server", "as_json", "quiet", "labels"}
     assert {one.name for one in main.commands["train"].params} == names | own
     assert names <= set(re.findall(r"^ +(\w+): ", qt.train.__doc__, flags=re.M))
     form = body_schema(Limits())["requestBody"]["content"]["multipart/form-data"]["schema"]
@@ -35,7 +35,12 @@ def test_the_flags_the_keywords_and_the_form_are_the_settings():
 def test_the_help_of_train_begins_with_the_common_options():
     topics = re.split(r"\n\n(?=\S)", command("train", "--help").stdout)[1:]
     assert topics[0].startswith("Common options:")
-    assert re.findall(r"^  (--\S+)", topics[0], flags=re.M)[:4] == ["--out", "--resume", "--dim", "--epochs"]
+    assert re.findall(r"^  (--\S+)", topics[0], flags=re.M)[:4] == [
+        "--out",
+        "--resume",
+        "--dim",
+        "--backbone",
+    ]
     assert [topic.splitlines()[0] for topic in topics if "  --ways" in topic] == [
         "Options of --method episodic:"
     ]

@@ -75,7 +75,7 @@ def test_tables_as_people_save_them(table, text):
     [
         ("path,label\né/0.png,x".encode("cp1252"), "CSV UTF-8"),
         ("path,label\né/0.png,x".encode("utf-16"), "CSV UTF-8"),
-        ("", "names no image"),
+        ("", "has no rows"),
         ("path,label\né/0.png,\n", "line 2: é/0.png has no label"),
         ("path,label\né/0,x\né/0.png,x\n", "line 2: 'é/0' is no image"),
         ("path,label\né/1.png,x\n", r"don't exist: é/1.png \(line 2\)"),

@@ -16,7 +16,7 @@ import pytest
 
 from quotorch._errors import UserError
 from quotorch.data import read_samples
-from quotorch.service import archive
+from quotorch.service import archive, uploads
 from quotorch.service.limits import Limits
 from tests.data_sets import picture
 from tests.service.serving import TOKEN, npz, serving, until, zipped
@@ -113,7 +113,7 @@ BAD = {
     "deep": (with_entry("a/" * 99 + "x.png"), {}, 422, "folders deep"),
     "bzip2": (zipped(images("a"), zipfile.ZIP_BZIP2), {}, 422, "compression"),
     "a list of paths": (zipped([("images.txt", b"1 ../x.png")]), {}, 422, "holds no JPEG"),
-    "listing outside": (with_entry(archive.LISTING, b'{"../../log.txt": "a"}'), {}, 422, "must map files"),
+    "listing outside": (with_entry(uploads.LISTING, b'{"../../log.txt": "a"}'), {}, 422, "must map files"),
     "upload size": (bytes(1_100_000), {}, 413, "upload in MB is 2"),
     "unpacked size": (zipped([("a/x.png", bytes(6_000_000))]), {}, 413, "unpacked size in MB is 6"),
     "file count": (zipped((f"a/{n}.png", b"") for n in range(101)), {}, 413, "file count is 101"),
@@ -192,7 +192,7 @@ def test_any_damaged_byte_is_harmless_or_named(whole, tmp_path):
             archive.unpack(io.BytesIO(flipped(whole, place)), tmp_path / str(place), Limits())
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                archive.samples_in(tmp_path / str(place))
+                uploads.samples_in(tmp_path / str(place))
         except UserError:
             named += 1
     assert named > 150
@@ -201,14 +201,14 @@ def test_any_damaged_byte_is_harmless_or_named(whole, tmp_path):
 def test_names_from_a_mac_keep_their_accents(tmp_path):
     unmarked = zipped(images("chXXt", "b")).replace(b"chXXt", "chât".encode())
     archive.unpack(io.BytesIO(unmarked), tmp_path / "data", Limits())
-    assert set(archive.samples_in(tmp_path / "data").labels) == {"b", "chât"}
+    assert set(uploads.samples_in(tmp_path / "data").labels) == {"b", "chât"}
 
 
 def test_a_wrapper_and_what_lies_loose_in_it_make_no_class(tmp_path):
     entries = [*images("photos", "photos/a", "photos/b", "__MACOSX/photos"), ("photos/lXs.txt", b"x")]
     archive.unpack(io.BytesIO(zipped(entries).replace(b"lXs", b"l\x82s")), tmp_path / "data", Limits())
     with pytest.warns(UserWarning, match="in no class folder"):
-        assert set(archive.samples_in(tmp_path / "data").labels) == {"a", "b"}
+        assert set(uploads.samples_in(tmp_path / "data").labels) == {"a", "b"}
     with pytest.warns(UserWarning, match="in no class folder"):
         assert set(read_samples(tmp_path / "data").labels) == {"photos/a", "photos/b"}
 

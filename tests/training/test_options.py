@@ -25,7 +25,7 @@ def crossed(*names, **given):
 CASES = [
     *crossed("head", "optimizer"),
     *crossed("metric", "optimizer", head="quotient"),
-    *crossed("method", "head"),
+    *(one for one in crossed("method", "head") if one["method"] != "learner"),
     *crossed("mining", loss="triplet"),
     *crossed("loss", "consistency_form", method="batch", consistency=0.01),
     *crossed("terms", method="two-stream"),

@@ -67,8 +67,45 @@ class Method(CommonOptions):
 
     name: ClassVar[str]  # as in `--method NAME`
     summary: ClassVar[str]  # follows the name in the help
-    losses: ClassVar[tuple[str, ...]]  # the default comes first
+    losses: ClassVar[tuple[str, ...]] = ()  # the default comes first
+    stepwise: ClassVar[bool] = False
     judged_by: ClassVar[str] = "map_at_r"  # the held-out score that picks the best epoch
+
+    def check(self) -> None:
+        """Raise a UserError for options that are valid alone, but that this method can't train with."""
+
+    def arranged(self, samples: Samples) -> Samples:
+        """The samples as this method reads them."""
+        return dataclasses.replace(samples, groups=None)
+
+    def learns_distance(self) -> bool:
+        """Whether the model compares embeddings with a relation network."""
+        return False
+
+    def choices(self, start: Callable[[], Tensor], codes: Tensor) -> dict[str, Any]:
+        """A value for each of its options that is "auto". `start` embeds the training rows, untrained."""
+        return {}
+
+    def episodes_to_score(self, codes: Tensor) -> dict[str, int] | None:
+        """The shape of the few-shot episodes that held-out data with these labels is scored on, if any."""
+        return None
+
+    def filled(self: Self, **defaults: Any) -> Self:
+        """A copy that has these values for the options that have none yet, and that have an effect."""
+        fields = type(self).model_fields
+        return self.model_copy(
+            update={
+                name: value
+                for name, value in defaults.items()
+                if getattr(self, name) is None and option_of(fields[name]).applies(self)
+            }
+        )
+
+
+class StepwiseMethod(Method):
+    """A method that an optimizer trains, one batch a step."""
+
+    stepwise = True
 
     @abstractmethod
     def sized(self: Self, class_sizes: Tensor) -> Self:
@@ -86,13 +123,6 @@ class Method(CommonOptions):
     def criterion(self, comparer: Any, custom: Loss | None) -> Criterion:
         """`comparer` is the model's few-shot network, and `custom` a loss that was given as a function."""
 
-    def check(self) -> None:
-        """Raise a UserError for options that are valid alone, but that this method can't train with."""
-
-    def arranged(self, samples: Samples) -> Samples:
-        """The samples as this method reads them."""
-        return dataclasses.replace(samples, groups=None)
-
     def least_class_size(self) -> int:
         """A class with fewer samples is left out of the training."""
         return 1
@@ -101,30 +131,7 @@ class Method(CommonOptions):
         """How many samples pass through the model at once."""
         return self.batch_size()
 
-    def learns_distance(self) -> bool:
-        """Whether the model compares embeddings with a relation network."""
-        return False
-
-    def choices(self, start: Callable[[], Tensor], codes: Tensor) -> dict[str, Any]:
-        """A value for each of its options that is "auto". `start` embeds the training rows, untrained."""
-        return {}
-
-    def episodes_to_score(self, codes: Tensor) -> dict[str, int] | None:
-        """The shape of the few-shot episodes that held-out data with these labels is scored on, if any."""
-        return None
-
     def usable_sizes(self, class_sizes: Tensor) -> Tensor:
         """Without the classes that are too small. If most are, all stay, and the sampler refuses them."""
         least = self.least_class_size()
         return class_sizes[class_sizes >= least] if int(class_sizes.median()) >= least else class_sizes
-
-    def filled(self: Self, **defaults: Any) -> Self:
-        """A copy that has these values for the options that have none yet, and that have an effect."""
-        fields = type(self).model_fields
-        return self.model_copy(
-            update={
-                name: value
-                for name, value in defaults.items()
-                if getattr(self, name) is None and option_of(fields[name]).applies(self)
-            }
-        )

@@ -21,7 +21,7 @@ _TOPIC = "Graph consistency, an added loss for --method batch"
 _CONSISTENCY = Needs("--consistency", lambda s: s.consistency)
 
 
-class Batch(base.Method):
+class Batch(base.StepwiseMethod):
     name = "batch"
     summary = "compares all the samples of a batch"
     losses = ("nca", "triplet", "npair", "binomial", base.CUSTOM)

@@ -22,7 +22,7 @@ _CENTER_SAMPLES = 20  # of each class, from which WLMNC finds its centre
 _SHOWN_CLASSES = 100
 
 
-class Episodic(base.Method):
+class Episodic(base.StepwiseMethod):
     name = "episodic"
     summary = "practises classifying from a few examples"
     losses = ("wlmnc", "lmnc", "baseline")

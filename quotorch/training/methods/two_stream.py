@@ -19,7 +19,7 @@ _TOPIC = "Options of --method two-stream"
 _BOUNDARY_SHARE = 0.6  # of the median distance between classes: the best of 0.4 to 0.9 on held-out classes
 
 
-class TwoStream(base.Method):
+class TwoStream(base.StepwiseMethod):
     name = "two-stream"
     summary = "pairs a batch that is sorted by class with a shuffled one"
     losses = ("spanning-tree",)

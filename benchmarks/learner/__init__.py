@@ -1,0 +1,1 @@
+"""`MetricLearner` against its peers, and with each of its parts left out."""

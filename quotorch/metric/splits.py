@@ -1,0 +1,71 @@
+"""Divides labelled rows: into parts to fit and to score, and into chunks in which each row has classmates."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_CHUNK_ROWS = 2000
+_LEAST_PIECE = 8  # a class is spread over chunks in pieces of at least this many rows
+MOST_SCORED = 6000  # scoring takes time in the square of this
+
+
+@dataclass(frozen=True)
+class Split:
+    by_classes: bool  # whether whole classes are held out, or some samples of each
+    fitted: Tensor
+    scored: Tensor
+
+
+class _Shuffled:
+    """Rows sorted by class, with the classes and the rows of each in a random order."""
+
+    def __init__(self, codes: Tensor, rows: Tensor, seed: int) -> None:
+        random = torch.Generator().manual_seed(seed)
+        rows = rows[torch.randperm(len(rows), generator=random)]
+        present, classes = codes[rows].unique(return_inverse=True)
+        self.classes, order = torch.randperm(len(present), generator=random)[classes].sort(stable=True)
+        self.rows, self.sizes = rows[order], self.classes.bincount()
+        self.places = torch.arange(len(rows)) - (self.sizes.cumsum(0) - self.sizes)[self.classes]
+
+
+def deal(codes: Tensor, rows: Tensor, seed: int) -> list[Tensor]:
+    """Divide the rows into chunks of about 2,000, each with its classmates side by side."""
+    mixed, count = _Shuffled(codes, rows, seed), math.ceil(len(rows) / _CHUNK_ROWS)
+    pieces = (mixed.sizes // _LEAST_PIECE).clamp(1, count)
+    chunks = ((pieces.cumsum(0) - pieces)[mixed.classes] + mixed.places % pieces[mixed.classes]) % count
+    return list(mixed.rows[chunks.argsort(stable=True)].split(chunks.bincount().tolist()))
+
+
+def some_rows(codes: Tensor, rows: Tensor, most: int, seed: int) -> Tensor:
+    """All the rows, or about `most` of them that keep some classmates each."""
+    if len(rows) <= most:
+        return rows
+    return torch.cat(deal(codes, rows, seed)[: max(1, most // _CHUNK_ROWS)]).sort().values
+
+
+def split(
+    codes: Tensor, rows: Tensor, share: float, *, by_classes: bool, seed: int, fold: int = 0
+) -> Split | None:
+    """Hold out a share in the way that is asked for, or else in the other. None if neither is possible.
+
+    Each part must have two classes of two rows. That takes four classes, or two classes of four rows.
+    Each `fold` holds out the next share.
+    """
+    mixed = _Shuffled(codes, rows, seed)
+    paired, divisible = mixed.sizes >= 2, mixed.sizes >= 4
+    can_classes, can_samples = int(paired.sum()) >= 4, int(divisible.sum()) >= 2
+    if not (can_classes or can_samples):
+        return None
+    # If few rows are in classes large enough to divide, those would be no fair sample of the data.
+    samples_suit = can_samples and 4 * mixed.sizes[divisible].sum() >= mixed.sizes[paired].sum()
+    by_classes = can_classes and (by_classes or not bool(samples_suit))
+    if by_classes:
+        count = max(2, round(share * int(paired.sum())))
+        held = (paired & ((paired.cumsum(0) - 1 - fold * count) % paired.sum() < count))[mixed.classes]
+    else:
+        counts = ((share * mixed.sizes).round().long().clamp_min(2) * divisible)[mixed.classes]
+        held = (mixed.places - fold * counts) % mixed.sizes[mixed.classes] < counts
+    fitted, scored = (mixed.rows[mask].sort().values for mask in (~held, held))
+    return Split(by_classes, fitted, some_rows(codes, scored, MOST_SCORED, seed))

@@ -1,0 +1,69 @@
+"""Uploaded tables and .npy files, read within the server's limits."""
+
+from pathlib import Path
+
+from quotorch._errors import UserError
+from quotorch.data import Samples
+from quotorch.data.reading import read_npy
+from quotorch.data.records import read_records
+from quotorch.data.samples import GUESSED, Columns
+from quotorch.data.sheets import PARQUET_SUFFIXES
+from quotorch.data.table import lists_images
+from quotorch.service.limits import MEGABYTE, Limits, at_most
+
+TABLE_SUFFIXES = (".csv", ".tsv", *PARQUET_SUFFIXES)
+_LONGEST_LINE = MEGABYTE
+
+
+def read_loose_files(files: list[Path], columns: Columns, limits: Limits) -> Samples | None:
+    """The samples of one table, or of an .npy with a file of labels. None if the files are neither."""
+    arrays = [path for path in files if path.suffix.lower() == ".npy"]
+    if len(files) == 1 and files[0].suffix.lower() in TABLE_SUFFIXES:
+        return _read_table(files[0], columns, limits)
+    if len(files) == 2 and len(arrays) == 1:
+        (labels,) = set(files) - set(arrays)
+        _check_unread(labels, limits)
+        return read_npy(arrays[0], labels, True, columns.label)
+    return None
+
+
+def _read_table(path: Path, columns: Columns, limits: Limits) -> Samples:
+    def check_size(rows: int, width: int, is_text: bool) -> None:
+        at_most(limits.files, rows, "the table's row count")
+        at_most(
+            *(
+                (limits.text, width, "a text's length")
+                if is_text
+                else (limits.features, width, "the features' width")
+            )
+        )
+        at_most(limits.unpacked_mb, 4 * rows * width // MEGABYTE, "the unpacked size in MB")
+
+    _check_unread(path, limits)
+    if columns.path or (not columns.names_inputs() and lists_images(path, on_disk=False)):
+        raise UserError(
+            "the table lists image files: zip their class folders, or use `quotorch train --server`"
+        )
+    return read_records(path, "train", True, columns, GUESSED, check_size)
+
+
+def _check_unread(path: Path, limits: Limits) -> None:
+    """Refuse a file that would take too much memory even to look at."""
+    if path.suffix.lower() not in PARQUET_SUFFIXES:
+        with path.open(encoding="latin-1") as file:
+            for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), "")):
+                at_most(_LONGEST_LINE, len(line), "a line's length")
+                at_most(10 * limits.files, number, "the number of lines")  # a text may take several
+        return
+    import pyarrow.parquet
+
+    try:
+        stated = pyarrow.parquet.read_metadata(path)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} is no Parquet file, or is damaged: {error}") from error
+    at_most(limits.files, stated.num_rows, "the table's row count")
+    groups = [stated.row_group(place) for place in range(stated.num_row_groups)]
+    cells = sum(group.column(place).num_values for group in groups for place in range(group.num_columns))
+    at_most(2 * limits.features, cells // max(stated.num_rows, 1), "the number of cells in a row")
+    size = max(4 * cells, sum(group.total_byte_size for group in groups))
+    at_most(limits.unpacked_mb, size // MEGABYTE, "the unpacked size in MB")

@@ -1,0 +1,89 @@
+"""The samples of an upload that has been unpacked into a folder."""
+
+import json
+import re
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel, RootModel
+
+from quotorch._errors import UserError
+from quotorch.data import Samples
+from quotorch.data.arrays import naming_damage, read_arrays
+from quotorch.data.reading import read_folder, unwrapped
+from quotorch.data.samples import GUESSED, Columns
+from quotorch.runs import storage
+from quotorch.service.limits import MEGABYTE, UNLIMITED, Limits, TooLargeError, at_most
+from quotorch.service.tables import read_loose_files
+
+# The client lists each image and its label in this file, so that any text can be a label.
+LISTING = ".quotorch-labels.json"
+TEXTS = ".quotorch-texts.json"
+ARRAYS = ".quotorch-features.npz"
+TABLE = ".quotorch-table"  # with its suffix, the name of a table that was sent as it is
+COLUMNS = "quotorch_columns"  # the array in which the client says what table the features came from
+ENTRY_BYTES = 1000  # of an archive's directory, or of the listing, for one file
+
+
+class PackedTexts(BaseModel):
+    texts: list[str]
+    labels: list[str]
+    columns: Columns | None
+
+
+def samples_in(folder: Path, columns: Columns = GUESSED, limits: Limits | None = None) -> Samples:
+    """Tables of paths and published layouts are not read, as they could name any file of the server.
+
+    Without `limits`, the upload has been admitted before.
+    """
+    if (folder / ARRAYS).is_file():
+        return _arrays(folder / ARRAYS)
+    if (folder / TEXTS).is_file():
+        return _texts(folder / TEXTS, limits or UNLIMITED)
+    if (folder / LISTING).is_file():
+        return _listed(folder)
+    files = list(islice((path for path in folder.rglob("*") if path.is_file()), 3))
+    loose = read_loose_files(files, columns, limits or UNLIMITED)
+    if loose is None and columns.names():
+        raise UserError("the upload is no table, so it has no columns to name: drop the setting")
+    return loose or read_folder(unwrapped(folder), "train", labelled=True)
+
+
+def as_uploaded(message: object, folder: Path) -> str:
+    """The message with the client's names for the files, and none of the server's."""
+    text = str(message)
+    for name in (ARRAYS, TEXTS, f"{TABLE}.csv", f"{TABLE}.parquet"):
+        text = text.replace(str(folder / name), "the upload")
+    return re.sub(re.escape(str(folder)) + r"([/\\]?)", lambda found: "" if found[1] else "the upload", text)
+
+
+def _arrays(path: Path) -> Samples:
+    samples = read_arrays(path, labelled=True)
+    with naming_damage(path), np.load(path, allow_pickle=False) as arrays:
+        text = str(arrays[COLUMNS]) if COLUMNS in arrays.files else None
+    return replace(samples, columns=storage.parsed(text, RootModel[Columns], path).root) if text else samples
+
+
+def _texts(path: Path, limits: Limits) -> Samples:
+    at_most(limits.upload_mb, path.stat().st_size // MEGABYTE, "the texts' size in MB")
+    packed = storage.read_json(path, PackedTexts)
+    if len(packed.texts) != len(packed.labels):
+        raise UserError(f"{path} must have one label for each text")
+    at_most(limits.files, len(packed.texts), "the number of texts")
+    at_most(limits.text, max(map(len, packed.texts), default=0), "a text's length")
+    return Samples(packed.texts, packed.labels, is_text=True, columns=packed.columns)
+
+
+def _listed(folder: Path) -> Samples:
+    files = {path.relative_to(folder).as_posix(): str(path) for path in folder.rglob("*") if path.is_file()}
+    if (folder / LISTING).stat().st_size > ENTRY_BYTES * len(files):
+        raise TooLargeError(f"the labels and names are longer than {ENTRY_BYTES} bytes an image")
+    try:
+        labels = json.loads((folder / LISTING).read_bytes())
+        if not labels or not all(isinstance(label, str) for label in labels.values()):
+            raise ValueError("labels must be text")
+        return Samples([files[name] for name in labels], list(labels.values()))
+    except (ValueError, KeyError, AttributeError, RecursionError) as error:
+        raise UserError(f"{LISTING} must map files of the archive to their labels: {error!r}") from error

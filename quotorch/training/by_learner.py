@@ -1,0 +1,66 @@
+"""Trains a head as `MetricLearner` does: choose a recipe, fit and score it, and refit to all the data."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quotorch.metric.choosing import USUAL_ITERATIONS, Search, Trial
+from quotorch.metric.projection import Projection
+from quotorch.training.assessment import Outcome, precisions_of, summarize
+from quotorch.training.task import Task, Watch
+
+
+def train_by_learner(task: Task, watch: Watch) -> Outcome:
+    s, holdout, machine = task.settings, task.plan.holdout, task.machine
+    search = Search(
+        task.features.to(machine.device),
+        task.codes,
+        width=s.dim,
+        unseen_classes=bool(s.unseen_classes),
+        normalize=True,  # as every run's embeddings have length one
+        iterations=USUAL_ITERATIONS,
+        seed=s.seed,
+        progress=machine.progress,
+    )
+
+    def tell(trial: Trial, done: int, most: int) -> None:
+        watch(
+            {
+                "stage": "training",
+                "epoch": done,
+                "epochs": most,
+                "loss": 1 - trial.map_at_r,
+                "score": trial.map_at_r,
+            }
+        )
+
+    recipe, trials = search.choose(holdout.training, tell)
+    # The closed-form start counts as epoch 0, and all of the solver's work as epoch 1.
+    history: list[dict[str, Any]] = []
+    for stage in dict.fromkeys([dataclasses.replace(recipe, pull=None), recipe]):
+        projection = search.fit(holdout.training, stage, "training")
+        embeddings = _embeddings_under(projection, task)
+        loss = {} if projection.loss is None else {"loss": projection.loss}
+        history.append({"epoch": len(history), **loss, **task.score(embeddings, holdout.validation)})
+    rows = torch.arange(len(embeddings))
+    summary = summarize(
+        task,
+        history,
+        len(history) - 1,
+        [(rows, precisions_of(embeddings, task.codes[holdout.validation]))],
+        chosen=dataclasses.asdict(recipe),
+        trials=[trial.as_dict() for trial in trials],
+    )
+    if s.refit:
+        _embeddings_under(search.fit(torch.arange(len(task.codes)), recipe, "refitting"), task)
+    return Outcome(summary, embeddings.cpu())
+
+
+@torch.no_grad()
+def _embeddings_under(projection: Projection, task: Task) -> Tensor:
+    """Make the projection the model's head, and embed the held-out rows."""
+    task.model.head.center.copy_(projection.mean)
+    task.model.head.layer.weight.copy_(projection.matrix)
+    return task.embed(task.plan.holdout.validation)
