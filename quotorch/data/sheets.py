@@ -92,10 +92,14 @@ def _header(rows: list[Row], known: set[str]) -> tuple[int, list[str]]:
         for place, cells in enumerate(top)
         if len(cells) == width and sum(map(bool, cells)) >= min(2, width)
     ]
-    known_names = [len((known - {"y"}) & set(map(key_of, cells))) for cells in top]
+    # A label such as "question" is no header: it comes again in rows that differ.
+    counts = Counter(cell for cells in {tuple(cells) for _, cells in rows} for cell in cells)
+    known_names = [
+        len((known - {"y"}) & {key_of(cell) for cell in cells if counts[cell] == 1}) for cells in top
+    ]
     start = max(full or [0], key=lambda place: known_names[place])
     first, numbers = top[start], [cell for cell in top[start] if is_number(cell)]
-    counts_up = len(numbers) > 1 and numbers == [
+    counts_up = (len(numbers) > 1 or not first[0]) and numbers == [
         str(number) for number in range(len(numbers))
     ]  # as in pandas
     return start, first if known_names[start] or counts_up or 2 * len(numbers) < len(first) else []

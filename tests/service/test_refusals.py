@@ -69,6 +69,7 @@ PHOTOS = zipped(images("a", "b"))
 BAD = {
     "unknown key": (FEATURES, {"epoch": 3}, 422, "did you mean 'epochs'"),
     "a server's option": (FEATURES, {"out": "run"}, 422, "unknown setting 'out'"),
+    "a file of the server": (FEATURES, {"labels": "y.txt"}, 422, "unknown setting 'labels'"),
     "wrong type": (FEATURES, {"dim": "8"}, 422, "--dim is '8'"),
     "NaN": (FEATURES, {"lr": float("nan")}, 422, "--lr is nan"),
     "half a letter": (FEATURES, {"head": "\ud800"}, 422, "--head"),
@@ -227,8 +228,10 @@ def test_a_client_that_hangs_up_before_the_answer_leaves_no_job(server):
 
 
 def test_schemathesis_finds_no_fault(server, tmp_path):
-    job = server.submit(FEATURES, epochs=1)
-    assert server.ended(job)["state"] == "finished"
+    lines = [f"{row[0]},{row[1]},{label}" for row, label in zip(ROWS, LABELS, strict=True)]
+    job = server.submit("\n".join(["u,v,kind", *lines]).encode(), label_column="kind")
+    ended = server.ended(job)
+    assert (ended["state"], ended["progress"]["stage"], ended["helped"]) == ("finished", "training", False)
     # The schema can't say that the bytes must be an archive, so data that fits it may be refused.
     options = ["--exclude-checks", "positive_data_acceptance", "--max-examples", "25", "--seed", "0"]
     options += ["--header", f"Authorization: Bearer {TOKEN}"]
