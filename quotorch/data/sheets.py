@@ -90,7 +90,7 @@ def _header(rows: list[Row], known: set[str]) -> tuple[int, list[str]]:
     full = [
         place
         for place, cells in enumerate(top)
-        if len(cells) == width and sum(map(bool, cells)) >= min(2, width)
+        if len(cells) == width and sum(map(bool, cells)) >= min(2, width - (not cells[0]))
     ]
     # A label such as "question" is no header: it comes again in rows that differ.
     counts = Counter(cell for cells in {tuple(cells) for _, cells in rows} for cell in cells)

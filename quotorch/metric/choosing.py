@@ -23,6 +23,7 @@ _FIRST_ROWS = 12_000  # on which all the settings are searched
 _SECOND_ROWS = 60_000  # on which larger data then tries the best few again
 _ROWS_OF_ALL_FOLDS = 18_000  # small data gets up to four folds, as one would choose by luck
 _CLEAR_GAIN = 0.01  # a step must lower the errors by this share
+_GAIN_FOR_MORE_PULL = 0.1
 _LUCKY_QUERIES = 5  # errors that are added to each side, so that a ratio of very few decides nothing
 _UNEVEN_COLUMNS = 3  # standardizing is tried if a column's spread is this many times another's
 _SHRINKAGES = (0.3, 0.03, 0.1, 0.6, 0.9, 1.0)
@@ -166,7 +167,10 @@ class _Contest:
 
     def better(self, best: Recipe, other: Recipe) -> Recipe:
         old, new = self._trial_of(best), self._trial_of(other)
-        return other if old is not None and new is not None and new.gain_over(old) > _CLEAR_GAIN else best
+        # The last fit has more rows than a fold, and so can bear a weaker pull than the folds prefer.
+        stronger = best.pull is not None and other.pull is not None and other.pull > best.pull
+        needed = _GAIN_FOR_MORE_PULL if stronger else _CLEAR_GAIN
+        return other if old is not None and new is not None and new.gain_over(old) > needed else best
 
     def _trial_of(self, recipe: Recipe) -> Trial | None:
         if recipe not in self.trials and self.folds and len(self.trials) < self.budget:
