@@ -60,7 +60,7 @@ def train(data: Path, out: Path, server: str | None, as_json: bool, quiet: bool,
     is refused.
     """
     from quotorch.runs import summary as words
-    from quotorch.runs.formats import Summary
+    from quotorch.runs.folder import Run
     from quotorch.runs.scores import score_table
     from quotorch.training import job
 
@@ -73,7 +73,9 @@ def train(data: Path, out: Path, server: str | None, as_json: bool, quiet: bool,
     if as_json:
         shared.echo_json(result)
         return
-    summary = Summary.model_validate(result)
+    summary, columns = Run(out).summary(), Run(out).describe().columns
+    if columns is not None:
+        shared.echo_line(words.what_was_read(columns))
     click.echo(f"\n{words.what_was_scored(summary)}:\n\n{score_table(words.named_scores(summary))}\n")
     click.echo("\n".join(words.verdict(summary)))
     shared.echo_line(f"Report: {out / 'report.html'}")

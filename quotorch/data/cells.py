@@ -12,10 +12,13 @@ Row = tuple[int, list[str]]  # its line, and its cells
 HEAD_ROWS = 200  # from which the kind of a table and of its columns is told
 
 
-def rows_of(path: Path, delimiter: str) -> Iterator[Row]:
-    """The rows that are not empty, with each cell trimmed and on one line."""
+def rows_of(path: Path, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
+    """The rows that are not empty, with each cell trimmed and on one line.
+
+    `strict` refuses a stray quote at the start of a cell, which would swallow the rows after it.
+    """
     with path.open(encoding="utf-8-sig") as file:
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict)
         try:
             for cells in reader:
                 cells = [cell.replace("\n", " ").strip() for cell in cells]
@@ -24,7 +27,10 @@ def rows_of(path: Path, delimiter: str) -> Iterator[Row]:
         except UnicodeDecodeError as error:
             raise UserError(f"{path} is not UTF-8 text: save it as “CSV UTF-8”") from error
         except csv.Error as error:
-            raise UserError(f"{path}, line {reader.line_num}: {error}") from error
+            raise UserError(
+                f"{path}, line {reader.line_num}: {error}. Look for a quote that is never closed, here or "
+                "above, or save the table as Parquet"
+            ) from error
 
 
 def heads_of(path: Path) -> dict[str, list[Row]]:

@@ -4,26 +4,41 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 from quotorch._errors import UserError
 from quotorch.data.cells import key_of
-from quotorch.data.samples import Columns, some_of
+from quotorch.data.samples import PARTS, Columns, some_of
 
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "classid", "target", "intent", "y")
 TEXT_HEADERS = ("text", "sentence", "utterance", "query", "question", "content", "document")
 _BOOKKEEPING = re.compile(
-    r"(id|idx|index|row|rowid|key|uuid|split|fold|unnamed\d*|indexlevel\d+|label(text|name|id))?"
+    r"(id|idx|index|row|rowid|key|uuid|split|fold|unnamed\d*|(index)?level\d+|label(text|name|id))?"
 )
-_NUMBER = r"[-+]?(?:\d+[.,]?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_VECTOR = re.compile(
-    r"[\[({]\s*[-+]?\.?\d[-+.,;\s\deEnaifNAI]*[\])}]?|[-+]?\.?\d[-+.\deE]*(?:[,;\s]+[-+.\deE]+){3,}"
+_ID_WORDS = re.compile(
+    r"(^|[ _-])(id|no|nr|num|number|index|idx)($|[ _.-])|(id|number|index)$", re.IGNORECASE
 )
+_NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
+_AS_PRINTED = re.compile(r"[-−+(]?\d[\d.,'\s]*[-)]?")  # such as 1 234,5 or (1.5): refused when it is read
+_WRAPPING = re.compile(r"np\.\w+|array|tensor|dtype=[\w.]+")  # as Python prints arrays
+TRUTHS = {"true": "1", "false": "0"}
 _MANY_NUMBERS = 8  # so many columns of numbers are the features, whatever text stands beside them
 
 
 def is_number(cell: str) -> bool:
-    return re.fullmatch(_NUMBER, cell) is not None
+    return _NUMBER.fullmatch(cell) is not None or cell.lower() in TRUTHS
+
+
+def entries_of(cell: str) -> list[str]:
+    """The entries of a list that was written into one cell."""
+    return re.findall(r"[^\s,;|\[\](){}]+", _WRAPPING.sub("", cell))
+
+
+def is_vector(cell: str) -> bool:
+    entries = entries_of(cell[:200])
+    numbers = sum(map(is_number, entries))
+    return numbers >= (2 if cell.endswith(("]", ")", "}")) else 4) and 4 * numbers >= 3 * len(entries)
 
 
 @dataclass(frozen=True)
@@ -65,6 +80,8 @@ def choose_columns(head: Head, given: Columns, before: Columns, *, labelled: boo
             raise UserError(f"{head.path} lacks columns that the run was trained on: {some_of(missing)}")
     if given.label is None and before.label is not None and head.places(before.label):
         given = replace(given, label=before.label)
+    if given.label is None and labelled and len(head.places("label")) == 1:
+        given = replace(given, label="label")
     chosen = _named_inputs(head, given)
     taken = {chosen.text, chosen.embedding, *chosen.features}
     free = [place for place, name in enumerate(head.names) if name not in taken and any(head.cells[place])]
@@ -86,76 +103,104 @@ def _named_inputs(head: Head, given: Columns) -> Columns:
     names: list[str] = []
     for pattern in given.features:
         starred = re.compile(".*".join(map(re.escape, pattern.split("*", 2))))
-        matching = [name for name in head.names if starred.fullmatch(name) and name != given.label]
+        matching = [
+            name
+            for name in head.names
+            if "*" in pattern
+            and starred.fullmatch(name)
+            and name not in ("", given.label)
+            and (given.label or not _sounds_like_a_label(head, head.names.index(name)))
+        ]
         names += matching or [head.names[head.find(pattern, "--feature-columns")]]
     return Columns(features=tuple(dict.fromkeys(names)))
 
 
 def _label(head: Head, free: list[int], labelled: bool) -> int | None:
-    """The column with a label's name, or else the only one of words that repeat."""
+    """The column with a label's name, or else the only one whose values repeat, if those are words."""
     discrete = [place for place in free if not any(map(_is_fraction, head.cells[place]))]
-    named = [place for place in discrete if key_of(head.names[place]) in LABEL_HEADERS]
+    named = [place for place in discrete if _sounds_like_a_label(head, place)]
     repeating = [
         place
         for place in discrete
-        if not _is_bookkeeping(head.names[place])
+        if 2 * len(set(head.cells[place])) <= len(head.cells[place])
         and key_of(head.names[place]) not in TEXT_HEADERS
-        and not head.mostly(place, lambda cell: is_number(cell) or _VECTOR.fullmatch(cell))
-        and 2 * len(set(head.cells[place])) <= len(head.cells[place])
+        and not head.mostly(place, is_vector)
+        and not set(map(key_of, head.cells[place])) <= {*PARTS["train"], *PARTS["test"]}
     ]
     candidates = [place for place in named if key_of(head.names[place]) == "label"] or named or repeating
-    if len(candidates) == 1 and len(head.names) > 1:
+    if len(candidates) == 1 and len(head.names) > 1 and (named or not head.mostly(candidates[0], is_number)):
         return candidates[0]
     if labelled:
-        which = (
-            f"one of {head.listed(candidates)}"
-            if len(candidates) > 1
-            else f"one of its columns: {head.listed()}"
-        )
+        which = head.listed(candidates) if named else f"its columns: {head.listed()}"
         raise UserError(
-            f"it is unclear which column of {head.path} has the labels. Give --label-column {which}"
+            f"it is unclear which column of {head.path} has the labels. Give --label-column one of {which}"
         )
     return None
 
 
 def _guessed_inputs(head: Head, free: list[int], before: Columns) -> Columns:
-    vectors, numbers, texts = [], [], []
-    for place in free:
-        name = head.names[place]
-        if _is_bookkeeping(name) or (
-            key_of(name) in LABEL_HEADERS and not any(map(_is_fraction, head.cells[place]))
-        ):
-            continue
-        if head.mostly(place, is_number):
-            numbers.append(place)
-        elif head.mostly(place, _VECTOR.fullmatch):
-            vectors.append(place)
-        else:
-            texts.append(place)
-    named_texts = [place for place in texts if key_of(head.names[place]) in TEXT_HEADERS]
+    usable = [
+        place for place in free if not _is_bookkeeping(head, place) and not _sounds_like_a_label(head, place)
+    ]
+    vectors = [place for place in usable if head.mostly(place, is_vector)]
+    numbers = [
+        place
+        for place in usable
+        if place not in vectors
+        and head.mostly(place, lambda cell: is_number(cell) or _AS_PRINTED.fullmatch(cell))
+    ]
+    words = [place for place in usable if place not in {*numbers, *vectors}]
+    named_texts = [place for place in words if key_of(head.names[place]) in TEXT_HEADERS]
     if before.text is not None:  # the run reads nothing but text
         vectors, numbers = [], []
-    if len(vectors) == 1:
+    # A list of whole numbers may as well be tokens, or a box.
+    of_fractions = [place for place in vectors if any("." in cell for cell in head.cells[place])]
+    if len(vectors) == 1 and len(numbers) < _MANY_NUMBERS and (of_fractions or len(usable) == 1):
         return Columns(embedding=head.names[vectors[0]])
-    if not vectors and numbers and (len(numbers) >= _MANY_NUMBERS or not texts):
-        if texts:
-            warnings.warn(
-                f"these columns of {head.path} hold no numbers, and are left out: {head.listed(texts)}",
-                stacklevel=1,
-            )
+    if not vectors and numbers and (len(numbers) >= _MANY_NUMBERS or not words):
+        empty = [place for place, name in enumerate(head.names) if name and not any(head.cells[place])]
+        unused = [
+            place
+            for place in sorted({*free, *empty} - {*numbers})
+            if key_of(head.names[place]) not in ("", "split")
+        ]
+        if unused:
+            message = f"these columns of {head.path} are not taken as features: {head.listed(unused)}"
+            warnings.warn(f"{message}. --feature-columns can change that", stacklevel=1)
         return Columns(features=tuple(head.names[place] for place in numbers))
-    if not vectors and (len(named_texts) == 1 or (len(texts) == 1 and not numbers)):
-        return Columns(text=head.names[(named_texts or texts)[0]])
+    prose = [place for place in words if before.text is not None or head.mostly(place, _is_prose)]
+    if not of_fractions and (len(named_texts) == 1 or (len(prose) == len(words) == 1 and not numbers)):
+        return Columns(text=head.names[(named_texts or prose)[0]])
     raise UserError(
         f"it is unclear which columns of {head.path} to read. Give --text-column, --embedding-column, "
         f"--feature-columns or --path-column. Its columns are {head.listed()}"
     )
 
 
-def _is_bookkeeping(name: str) -> bool:
+def _sounds_like_a_label(head: Head, place: int) -> bool:
+    key = key_of(head.names[place])
+    is_coordinate = key == "y" and bool(head.places("x")) and head.mostly(head.places("x")[0], is_number)
+    return key in LABEL_HEADERS and not is_coordinate and not any(map(_is_fraction, head.cells[place]))
+
+
+def _is_bookkeeping(head: Head, place: int) -> bool:
     """Whether the column numbers or divides the rows, and so says nothing about a sample."""
-    return bool(_BOOKKEEPING.fullmatch(key_of(name)) or re.search(r"[ _-](id|ID|Id)$|[a-z](Id|ID)$", name))
+    name, cells = head.names[place], head.cells[place]
+    if _BOOKKEEPING.fullmatch(key_of(name)) or re.search(r"[ _-](id|ID|Id)$|[a-z](Id|ID)$", name):
+        return True
+    if (
+        len(cells) < 10
+        or len(set(cells)) < len(cells)
+        or not all(re.fullmatch(r"[0-9]{1,30}", cell) for cell in cells)
+    ):
+        return False
+    return bool(_ID_WORDS.search(name)) or all(int(first) < int(second) for first, second in pairwise(cells))
+
+
+def _is_prose(cell: str) -> bool:
+    """Words, as against a file's name, an id or encoded numbers."""
+    return (" " in cell or not cell.isascii()) and 2 * sum(map(str.isalpha, cell)) > len(cell)
 
 
 def _is_fraction(cell: str) -> bool:
-    return is_number(cell) and not float(cell.replace(",", ".")).is_integer()
+    return _NUMBER.fullmatch(cell) is not None and not float(cell.replace(",", ".")).is_integer()

@@ -22,8 +22,15 @@ def read_labels(path: Path, count: int, column: str | None) -> list[str]:
         labels = [",".join(cells) for _, cells in rows_of(path, ",")]
     else:
         labels = _column(path, column)
-    if len(labels) == count + 1 and (labels[0] in ("0", column) or key_of(labels[0]) in LABEL_HEADERS):
-        del labels[0]  # a header; pandas calls a nameless column 0
+    # A first line that never comes again is a header, if it sounds like one or is one too many.
+    if (
+        labels
+        and labels.count(labels[0]) == 1
+        and (len(labels) == count + 1 or key_of(labels[0]) in LABEL_HEADERS[:-1])
+    ):
+        del labels[0]
+    elif len(labels) == count + 1 and labels[0] == "0" and path.suffix.lower() == ".csv":
+        del labels[0]  # what pandas calls a column without a name
     if len(labels) != count:
         raise UserError(
             f"{path} has {len(labels):,} labels for {count:,} rows of features: give one for each"

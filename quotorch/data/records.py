@@ -1,6 +1,5 @@
 """A table whose rows are the samples themselves: text, an embedding, or columns of numbers."""
 
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 
 from quotorch._errors import UserError
 from quotorch.data.cells import key_of
-from quotorch.data.columns import choose_columns
+from quotorch.data.columns import TRUTHS, choose_columns, entries_of
 from quotorch.data.samples import PARTS, Columns, Samples, some_of, tidy, warn_of_near_twins
 from quotorch.data.sheets import Sheet, as_text, open_sheet
 
@@ -75,12 +74,15 @@ def _input_of(cells: Sequence[Any], columns: Columns, sheet: Sheet, where: str) 
             )
         return text
     if columns.embedding is not None:
-        cells = cells[0] if isinstance(cells[0], list) else re.findall(r"[^\s,;\[\](){}]+", as_text(cells[0]))
+        cells = cells[0] if isinstance(cells[0], list) else entries_of(as_text(cells[0]))
         if not cells:
             raise UserError(f"{where} has no embedding in the column {columns.embedding!r}")
     elif sheet.decimal_commas:
         cells = [cell.replace(",", ".") for cell in cells]
     numbers = _as_numbers(cells)
+    if numbers is None:  # True and False are features too
+        cells = [TRUTHS.get(str(cell).lower(), cell) for cell in cells]
+        numbers = _as_numbers(cells)
     if numbers is None:
         place = next((place for place, cell in enumerate(cells) if _as_numbers([cell]) is None), 0)
         column, cell = columns.embedding or columns.features[place], as_text(cells[place])[:40]
@@ -89,7 +91,9 @@ def _input_of(cells: Sequence[Any], columns: Columns, sheet: Sheet, where: str) 
             if cell == "..."
             else "correct it, or delete the row"
         )
-        raise UserError(f"{where} has {cell!r} in the column {column!r}, which is no finite number: {remedy}")
+        raise UserError(
+            f"{where} has {cell!r} in the column {column!r}, which is no plain, finite number: {remedy}"
+        )
     return numbers
 
 
@@ -99,6 +103,7 @@ def _as_numbers(cells: Sequence[Any]) -> np.ndarray | None:
             numbers = np.array(cells, dtype=np.float64).astype(np.float32)
     except (ValueError, TypeError):
         return None
+    numbers = numbers[0] if numbers.shape[:-1] == (1,) else numbers  # a batch of one
     return numbers if numbers.ndim == 1 and np.isfinite(numbers).all() else None
 
 

@@ -19,7 +19,7 @@ from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
 from quotorch.metric.choosing import USUAL_ITERATIONS, Search
 from quotorch.metric.projection import Projection, ProjectionLayer, Recipe
-from quotorch.metric.splits import Split, split
+from quotorch.metric.splits import Split, split, without_copies
 
 _USUAL_WIDTH = 64
 _JUDGED_SHARE = 0.2
@@ -88,7 +88,11 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
             search = self._search(X, y)
             rows = torch.arange(len(search.codes))
             judged = split(
-                search.codes, rows, _JUDGED_SHARE, by_classes=self.unseen_classes, seed=search.seed
+                search.codes,
+                without_copies(search.x, search.codes),
+                _JUDGED_SHARE,
+                by_classes=self.unseen_classes,
+                seed=search.seed,
             )
             if self.unseen_classes and judged is not None and not judged.by_classes:
                 message = "holding out whole classes takes four classes, so samples are held out instead"
@@ -109,7 +113,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
             X: Features with the columns that `fit` had.
 
         Returns:
-            An array of shape (n, n_components): float64 for float64 features, and else float32.
+            An (n, n_components) array, in float32 for float32 or narrower features, and else in float64.
         """
         check_is_fitted(self, "components_")
         x = _as_tensor(validate_data(self, _as_array(X), reset=False, **_FEATURES))
@@ -146,7 +150,9 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
             f"The 95 % interval of the gain in MAP@R is {low:+.1f} to {high:+.1f} points.",
             chosen,
         ]
-        if not self.helped_:
+        if before["map_at_r"] > 0.99:
+            lines.append("The features are already nearly perfect here.")
+        elif not self.helped_:
             wider = "a larger n_components, " if len(self.components_) < len(self.mean_) else ""
             lines.append(
                 f"Try {wider}more labelled data or features from a stronger model, and check the labels."
@@ -168,7 +174,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
             raise ValueError(f"unseen_classes is {self.unseen_classes!r}: give True or False")
         X, y = validate_data(self, _as_array(X), _as_array(y), **_FEATURES)
         x = _as_tensor(X)
-        check_classification_targets(y)
+        check_classification_targets(y := np.array(y.tolist()) if y.dtype == object else y)
         classes, codes = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(
@@ -225,14 +231,20 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
 
 
 # `_as_tensor` checks for NaN instead, as it can name the cell.
-_FEATURES: dict[str, Any] = {"dtype": [np.float32, np.float64], "ensure_all_finite": False}
+_FEATURES: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
 
 
 def _as_array(values: Any) -> Any:
-    if not isinstance(values, Tensor):
-        return values
-    values = values.detach().cpu()
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    """Tensors become arrays, and narrow numbers float32, which holds them in half of float64's memory."""
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    narrow = (
+        isinstance(values, np.ndarray)
+        and values.ndim == 2
+        and values.dtype in (np.float16, np.uint8, np.int8)
+    )
+    return values.astype(np.float32) if narrow else values
 
 
 def _as_tensor(features: np.ndarray) -> Tensor:

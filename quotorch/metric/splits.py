@@ -8,6 +8,7 @@ from torch import Tensor
 
 _CHUNK_ROWS = 2000
 _LEAST_PIECE = 8  # a class is spread over chunks in pieces of at least this many rows
+_RARE = 0.02
 MOST_SCORED = 6000  # scoring takes time in the square of this
 
 
@@ -69,3 +70,18 @@ def split(
         held = (mixed.places - fold * counts) % mixed.sizes[mixed.classes] < counts
     fitted, scored = (mixed.rows[mask].sort().values for mask in (~held, held))
     return Split(by_classes, fitted, some_rows(codes, scored, MOST_SCORED, seed))
+
+
+def without_copies(x: Tensor, codes: Tensor) -> Tensor:
+    """The rows to divide: one of each set of equal ones, as a copy on both sides would flatter the scores.
+
+    If copies are rare, or nearly all there is, every row stays.
+    """
+    factors, hashes = torch.randint(2**62, (2 * x.shape[1],), generator=torch.Generator().manual_seed(0)), []
+    for part in x.split(4096):
+        bits = part.cpu().contiguous().view(torch.int32).long()
+        hashes.append((bits * factors[: bits.shape[1]]).sum(1))
+    sets, rows = (torch.cat(hashes) + codes).unique(return_inverse=True)[1], torch.arange(len(x))
+    firsts = rows.new_zeros(int(sets.max()) + 1).scatter_reduce(0, sets, rows, "amin", include_self=False)
+    can_divide = split(codes, firsts, 0.2, by_classes=False, seed=0) is not None
+    return firsts.sort().values if can_divide and len(firsts) < (1 - _RARE) * len(rows) else rows

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -99,6 +100,8 @@ class Embedder(nn.Module):
             if not all(isinstance(text, str) for text in texts):
                 raise UserError("this model was trained on text: give a list of strings")
             inputs = self.text.features([tidy(text.strip()) for text in texts], device)
+        elif self.backbone is None and not isinstance(inputs, Tensor | list | tuple):
+            inputs = np.array(inputs)  # a data frame's index is no part of it
         try:
             self.eval()
             parts = [

@@ -60,6 +60,7 @@ class Summary(Versioned):
     validation: Part
     scores: dict[Literal["untrained", "pca", "trained"], dict[str, Any]] = Field(min_length=3)
     criterion: str  # the score that picked the best epoch
+    unscaled_map_at_r: float | None = None  # of the untrained features, if length one makes them worse
     gain: dict[Literal["map_at_r"], list[float]] | None = None  # its 95 % interval, if it can be told
     helped: bool
     best_epoch: int

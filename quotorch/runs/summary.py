@@ -1,5 +1,8 @@
 """What a run's scores say, in words."""
 
+from dataclasses import replace
+
+from quotorch.data.samples import Columns, some_of
 from quotorch.runs.formats import Summary
 from quotorch.runs.scores import Scores
 
@@ -13,6 +16,12 @@ def named_scores(summary: Summary) -> dict[str, Scores]:
         f"PCA ({dim})": scores["pca"],
         f"trained ({dim})": scores["trained"],
     }
+
+
+def what_was_read(columns: Columns) -> str:
+    kind = "text" if columns.text else "embeddings" if columns.embedding else "features"
+    inputs = some_of([repr(name) for name in replace(columns, label=None).names()], 6)
+    return f"Read the labels from the column {columns.label!r}, and the {kind} from {inputs}."
 
 
 def what_was_scored(summary: Summary) -> str:
@@ -35,6 +44,11 @@ def verdict(summary: Summary) -> list[str]:
         f"Training {'helped' if summary.helped else unclear}: {name} is {trained:.1f}, against {raw:.1f} for "
         f"the untrained features and {pca:.1f} for PCA."
     ]
+    if summary.unscaled_map_at_r is not None:
+        lines.append(
+            "Without being scaled to length one, the untrained features have a MAP@R of "
+            f"{100 * summary.unscaled_map_at_r:.1f}."
+        )
     if summary.gain is not None:
         low, high = (100 * end for end in summary.gain["map_at_r"])
         lines.append(
@@ -71,6 +85,8 @@ def _remedies(summary: Summary, ahead: bool) -> list[str]:
     """`ahead` is whether the trained model scored best, though perhaps by luck."""
     if summary.scores["untrained"][summary.criterion] > _NEARLY_PERFECT:
         return ["nothing, as the untrained features are already nearly perfect here"]
+    if (summary.unscaled_map_at_r or 0) > summary.scores["trained"]["map_at_r"]:
+        return ["`MetricLearner` in Python, which unlike a run need not scale its embeddings to length one"]
     more = "more classes" if summary.held_out == "classes" else "more samples of each class"
     remedies = [f"{more}, or a larger --validation, to tell a gain from luck" if ahead else more]
     if summary.dim < summary.features:

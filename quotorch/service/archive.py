@@ -52,7 +52,7 @@ def unpack(upload: IO[bytes], folder: Path, limits: Limits) -> None:
     upload.seek(0)
     if start == np.lib.format.MAGIC_PREFIX:
         raise UserError("an .npy has no labels: zip it with a file of them, or send an .npz")
-    if start and not start.startswith(b"PK") and not zipfile.is_zipfile(upload):
+    if start and not start.startswith((b"PK\x03\x04", b"PK\x05\x06")) and not zipfile.is_zipfile(upload):
         _copy(upload, folder / f"{TABLE}{'.parquet' if start.startswith(b'PAR1') else '.csv'}")
         return
     with _naming_damage():

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from quotorch._errors import UserError
 from quotorch.data import Samples
+from quotorch.data.cells import key_of
+from quotorch.data.columns import LABEL_HEADERS
 from quotorch.data.reading import read_npy
 from quotorch.data.records import read_records
 from quotorch.data.samples import GUESSED, Columns
@@ -20,9 +22,14 @@ def read_loose_files(files: list[Path], columns: Columns, limits: Limits) -> Sam
     arrays = [path for path in files if path.suffix.lower() == ".npy"]
     if len(files) == 1 and files[0].suffix.lower() in TABLE_SUFFIXES:
         return _read_table(files[0], columns, limits)
+    if len(files) > 1 and all(path.suffix.lower() in TABLE_SUFFIXES for path in files):
+        raise UserError("the upload has several tables: send only the one to train on")
+    if len(arrays) == 2:
+        arrays = [path for path in arrays if key_of(path.stem) not in LABEL_HEADERS]
     if len(files) == 2 and len(arrays) == 1:
         (labels,) = set(files) - set(arrays)
-        _check_unread(labels, limits)
+        if labels.suffix.lower() != ".npy":  # whose header was checked in the archive
+            _check_unread(labels, limits)
         return read_npy(arrays[0], labels, True, columns.label)
     return None
 

@@ -71,7 +71,9 @@ def summarize(
         "trained": {key: value for key, value in history[best_epoch].items() if key not in ("epoch", "loss")},
     }
     untrained, pca, trained = (one[settings.judged_by] for one in scores.values())
-    gain = _gain(task, fair) if fair and holdout.kind != "nothing" else None
+    unscaled = float(precisions_of(features, task.codes[rows]).mean())
+    lengths_matter = unscaled > scores["untrained"]["map_at_r"] + _NOTICEABLE
+    gain = _gain(task, fair, lengths_matter) if fair and holdout.kind != "nothing" else None
     training, validation = (
         Part(samples=len(part), classes=len(task.codes[part].unique())) for part in (holdout.training, rows)
     )
@@ -83,6 +85,7 @@ def summarize(
         validation=validation,
         scores=scores,
         criterion=settings.judged_by,
+        unscaled_map_at_r=unscaled if lengths_matter else None,
         gain={"map_at_r": gain} if gain else None,
         helped=gain is not None and gain[0] > 0 and trained >= max(untrained, pca) + _NOTICEABLE,
         best_epoch=best_epoch,
@@ -92,12 +95,14 @@ def summarize(
     )
 
 
-def _gain(task: Task, fair: list[Precisions]) -> list[float]:
-    """The 95 % interval of the gain in MAP@R over the untrained features."""
+def _gain(task: Task, fair: list[Precisions], lengths_matter: bool) -> list[float]:
+    """The 95 % interval of the gain in MAP@R over the untrained features, at their best."""
     holdout, gains, classes = task.plan.holdout, [], []
     for places, trained in fair:
         rows = holdout.validation[places]
-        before = score_queries(normalize(task.features[rows]), task.codes[rows], 1)
+        before = score_queries(
+            task.features[rows] if lengths_matter else normalize(task.features[rows]), task.codes[rows], 1
+        )
         gains.append(trained - before.average_precision)
         classes.append(task.codes[rows].unique()[before.codes])
     return list(gain_interval(torch.cat(gains), torch.cat(classes), new_classes=holdout.kind == "classes"))

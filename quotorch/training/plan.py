@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from quotorch._errors import UserError
+from quotorch._labels import encode_labels
 from quotorch.data import Samples
 from quotorch.data.holdout import TOO_LITTLE, Holdout, hold_out, without_lone_samples
 from quotorch.data.images import Preprocessing
 from quotorch.data.samples import some_of
-from quotorch.metric.splits import split
+from quotorch.metric.splits import split, without_copies
 from quotorch.models.backbones import backbone_shape
 from quotorch.models.embedder import Architecture
 from quotorch.models.names import DINO, MINILM, SCRATCH
@@ -58,7 +59,7 @@ def make_plan(read: Samples, given: Settings, *, check_size: Callable[[Plan], No
     else:
         width, preprocessing = samples.features.shape[1], None
     codes = samples.codes()
-    holdout = _held_out(settings, codes, samples.groups)
+    holdout = _held_out(settings, samples, codes)
     s = _sized(settings, codes[holdout.training].unique(return_counts=True)[1], width)
     architecture = Architecture(
         s.backbone, bool(s.pretrained), width, s.dim, s.head or "plain", s.metric, s.learns_distance()
@@ -104,12 +105,16 @@ def _completed(given: Settings, kind: str) -> Method:
     return settings
 
 
-def _held_out(s: Method, codes: Tensor, groups: list[str] | None) -> Holdout:
+def _held_out(s: Method, samples: Samples, codes: Tensor) -> Holdout:
     if s.validation and s.unseen_classes and len(codes.unique()) < 4:
         raise UserError("--unseen-classes needs four classes or more, to train on two and hold out two")
     if s.stepwise or not s.validation:
-        return hold_out(codes, s.validation, s.seed, groups, by_classes=s.unseen_classes)
-    parts = split(codes, torch.arange(len(codes)), s.validation, by_classes=s.unseen_classes, seed=s.seed)
+        return hold_out(codes, s.validation, s.seed, samples.groups, by_classes=s.unseen_classes)
+    # Texts and images are told apart by their names.
+    contents = encode_labels(samples.names)[1][0][:, None] if samples.features is None else samples.features
+    parts = split(
+        codes, without_copies(contents, codes), s.validation, by_classes=s.unseen_classes, seed=s.seed
+    )
     if parts is None:
         raise UserError(TOO_LITTLE)
     return Holdout("classes" if parts.by_classes else "samples", parts.fitted, parts.scored)

@@ -38,6 +38,13 @@ FEATURE_TABLES = {
     "German Excel": "\ufeffsep=;\r\nMy data;;\r\n"
     + NUMBERS.to_csv(index=False, sep=";", decimal=",")
     + ";;\r\n",
+    "numbers for names": NUMBERS.set_axis([400, 410, "species"], axis=1).to_csv(index=False),
+    "lists and no header": frame(vector=ROWS, label=LABELS).to_csv(index=False, header=False),
+    "NumPy's and torch's own printing": frame(
+        e=[list(np.float32(ROWS[0])), torch.tensor(ROWS[1], dtype=torch.float64), [ROWS[2]], ROWS[3]],
+        label=LABELS,
+    ).to_csv(),
+    "Parquet with lists of words": frame(e=ROWS, tags=[["x"]] * 4, label=LABELS),
     "tabs": NUMBERS.to_csv(index=False, sep="\t"),
     "x and y are no labels": NUMBERS.set_axis(["y", "x", "species"], axis=1).to_csv(index=False),
     "lists": frame(text=TEXTS, vector=ROWS, label=LABELS).to_csv(),
@@ -47,6 +54,7 @@ FEATURE_TABLES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:these columns")
 @pytest.mark.parametrize("case", FEATURE_TABLES)
 def test_tables_of_features(table, case):
     samples = table(FEATURE_TABLES[case])
@@ -57,10 +65,12 @@ def test_tables_of_features(table, case):
     "content",
     [
         frame(text=TEXTS, category=LABELS).to_csv(index=False),
+        frame(text=TEXTS, category=LABELS).to_csv(index=False, header=False),
+        frame(text=TEXTS, input_ids=[[101, 7, 102]] * 4, label=LABELS),
         frame(topic=LABELS, message=TEXTS).to_csv(sep=";"),
         frame(Text=TEXTS, author=list("wxyz"), stars=[1, 2, 3, 4], label=LABELS, label_text=LABELS),
     ],
-    ids=range(3),
+    ids=range(5),
 )
 def test_tables_of_text(table, content):
     samples = table(content)
@@ -70,7 +80,7 @@ def test_tables_of_text(table, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("text,color,shape\nx,a,b\ny,a,b\n", "--label-column one of 'color', 'shape'"),
+        ("text,color,shape\nx,a,b\ny,a,b\n", "--label-column one of its columns: 'text', 'color', 'shape'"),
         ("u,v,w\n1,2,3\n4,5,6\n", "--label-column one of its columns: 'u', 'v', 'w'"),
         ("title,body,label\nx,y,a\nz,w,a\n", "--text-column.*'title', 'body', 'label'"),
         ("u,v,label\n1,2,a\n2,3,b\n4,n/a,a\n", "line 4 has 'n/a' in the column 'v'"),
@@ -84,10 +94,16 @@ def test_tables_of_text(table, content):
         ("text,label\nx,a\n,b\n", "line 3 has no text"),
         ("u,code,label\n.1,0,a\n.2,0,a\n.3,1,b\n.4,1,b\n", "'code' .* only repeats the label"),
         ("text,label\n", "no rows"),
+        ("u,v,label\n1.5,(2.5),a\n2.5,(1.5),a\n", r"line 2 has '\(2.5\)' in the column 'v'"),
+        ("u,v,label\n1.5,2,\n2.5,1,\n", "line 2 has no label"),
+        ("text,priority,intent_id\na,hi,1\nb,hi,1\nc,lo,2\nd,lo,2\n", "which column .* has the labels"),
+        ("u,digit,subset\n.1,1,train\n.2,1,train\n.3,2,test\n.4,2,test\n", "which column .* has the labels"),
+        ("clip,label\nclips/1.wav,a\nclips/2.wav,a\n", "which columns .* to read"),
+        ('text\tlabel\n"so\ta\nx\ta\n5" disk\tb\ny\tb\n', "line 4: .* a quote that is never closed"),
         (NUMBERS.assign(v=[1, None, 3, 4]), "row 1 has '' in the column 'v'"),
         (NUMBERS.assign(label=[1, 2, None, 2]), "row 2 has no label"),
     ],
-    ids=range(16),
+    ids=range(22),
 )
 def test_an_ambiguous_or_faulty_table_gets_its_cause(table, content, message):
     with pytest.raises(ValueError, match=message):
@@ -95,8 +111,22 @@ def test_an_ambiguous_or_faulty_table_gets_its_cause(table, content, message):
 
 
 def test_a_label_that_sounds_like_a_header_is_data(table):
-    samples = table("message,kind\nhi,greeting\nwhy,question\nho,greeting\nhow,question\n")
-    assert (samples.names, samples.columns.label) == (["hi", "why", "ho", "how"], "kind")
+    samples = table("message,kind\nhi you,greeting\nContent?,question\noh hi,greeting\nhow so,question\n")
+    assert (samples.names, samples.columns.label) == (["hi you", "Content?", "oh hi", "how so"], "kind")
+
+
+def test_every_line_of_a_text_file_is_a_query(table):
+    lines = ["hello", "where is my card, please", "thanks, bye"]
+    assert table("\n".join(lines), "q.txt", labelled=False, trained_on=Columns(text="text")).names == lines
+
+
+def test_row_numbers_are_left_out_aloud_and_coordinates_and_truths_are_kept(table):
+    rows = np.arange(12)
+    content = frame(
+        Nr=rows + 1, patientid=rows[::-1] * 7, x=rows % 5, y=rows % 3, wet=rows % 4 == 0, label=rows // 6
+    )
+    with pytest.warns(UserWarning, match="not taken as features: 'Nr', 'patientid'"):
+        assert table(content.to_csv()).features[4].tolist() == [4, 1, 1]
 
 
 def test_a_damaged_parquet_file_is_named(table):
@@ -132,6 +162,7 @@ def test_a_split_column_divides_a_table(table):
         ("y.csv", "label\na\nNA\na\nNA\n"),
         ("y.csv", pd.Series(LABELS).to_csv()),
         ("y.csv", frame(text=TEXTS, category=LABELS).to_csv(index=False)),
+        ("y.csv", "species\na\nNA\na\nNA\n"),
         ("y.npy", None),
     ],
 )

@@ -118,6 +118,7 @@ AWKWARD = {
     "more columns than rows": lambda X, y: (np.tile(X[y < 4], 60), y[y < 4], 4),
     "wider than the rows are many": lambda X, y: (np.tile(X[y < 3], 5), y[y < 3], 70),
     "far from the origin": lambda X, y: (X + 1e9, y, 4),
+    "large integers": lambda X, y: ((100 * X).astype(np.int64) + 10**12, y.astype(object), 4),
     "tiny": lambda X, y: ((X * 1e-25).astype(np.float32), y, 4),
     "huge": lambda X, y: ((X * 1e25).astype(np.float32), y, 4),
     "each row twice": lambda X, y: (X.repeat(2, 0), y.repeat(2), 4),
@@ -157,6 +158,12 @@ def test_noise_does_not_help(unseen):
         helped += learner.fit(random.normal(size=(300, 16)), random.integers(30, size=300)).helped_
     assert helped <= 1
     assert "Try a larger n_components" in learner.report()
+
+
+def test_copies_of_noise_do_not_help():
+    X, y = np.random.default_rng(0).normal(size=(100, 60)).repeat(4, 0), (np.arange(100) % 4).repeat(4)
+    learner = quick(max_iterations=0).fit(X, y)
+    assert (learner.helped_, learner.scores_["after"]["map_at_r"] < 0.3) == (False, True)
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,17 @@ def test_an_option_without_effect_is_refused(features, options, message):
     assert message in refusal("train", features, "--out", "run", *options)
 
 
+def test_features_whose_lengths_matter_are_not_said_to_be_helped(features):
+    labels = np.arange(200) % 5
+    rows = np.random.default_rng(0).normal(0, 0.05, (200, 3)) + (labels[:, None] + 3.0)
+    pd.DataFrame(rows).assign(label=labels).to_csv("line.csv", index=False)
+    printed = command("train", "line.csv", "--out", "run").stdout
+    assert "the features from '0', '1', '2'" in printed
+    assert "have a MAP@R of 100.0" in printed
+    assert "What to try: `MetricLearner`" in printed
+    assert qt.load("run").embed(pd.DataFrame(rows)[5:]).shape == (195, 3)
+
+
 def test_an_interrupted_search_resumes_under_its_settings(features, monkeypatch):
     qt.train(features, "unbroken", dim=4, seed=5, progress=False)
     with monkeypatch.context() as patch:
