@@ -42,6 +42,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
     if is_first_rank():
         tqdm.write(f"Warning: {_one_line(message)}", file=sys.stderr)
+        sys.stderr.flush()
 
 
 def _one_line(message: object) -> str:

@@ -42,6 +42,10 @@ class _DirectoryLimit:
         at_most(self.limits.files, content.count(_ENTRY_MARK), "the archive's file count")
         return content
 
+    def seekable(self) -> bool:
+        """ZipFile asks, and before Python 3.11 an upload's temporary file has no such method."""
+        return True
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.file, name)
 
