@@ -61,7 +61,12 @@ class Server:
         return until(lambda: self.job(job), lambda state: state["state"] not in ("queued", "running"))
 
     def files(self):
-        uploads = [path for path in self.store.glob("uploads/**/*") if path.is_file()]
+        # torch 2.9 leaves a module of its own in the temporary folder.
+        uploads = [
+            path
+            for path in self.store.glob("uploads/**/*")
+            if path.is_file() and "_remote_module" not in path.name
+        ]
         return sorted([*self.store.glob("jobs/**/*"), *uploads])
 
 
