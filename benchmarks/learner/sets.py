@@ -9,7 +9,6 @@ import numpy as np
 import quotorch as qt
 from quotorch._machine import choose_machine
 from quotorch.data import read_samples
-from quotorch.data.images import Preprocessing
 from quotorch.demos.data import mnist
 from quotorch.models.backbones import build_backbone
 from quotorch.models.features import features_of
@@ -52,18 +51,11 @@ def _digits(folder, part):
     return getattr(data, part).numpy(), getattr(data, f"{part}_labels").numpy()
 
 
-def _drawings(folder, part):
-    images, steps = read_samples(folder / "omniglot" / part), Preprocessing(20, 1.0, (0.0,), (1.0,))
-    pixels = np.stack([steps.centered(steps.open(path))[0].flatten().numpy() for path in images.names])
-    return 1 - pixels / np.float32(255), np.array(images.labels)
-
-
 # Each one's reader, the embeddings' width, and whether the test classes are new.
 SETS = {
     "banking77": (_banking, 32, False),
     "cub100": (_birds, 64, True),
     "mnist": (_digits, 20, False),
-    "omniglot": (_drawings, 32, True),
 }
 
 

@@ -23,10 +23,10 @@ _FIRST_ROWS = 12_000  # on which all the settings are searched
 _SECOND_ROWS = 60_000  # on which larger data then tries the best few again
 _ROWS_OF_ALL_FOLDS = 18_000  # small data gets up to four folds, as one would choose by luck
 _CLEAR_GAIN = 0.01  # a step must lower the errors by this share
-_GAIN_FOR_MORE_PULL = 0.1
+_LARGE_GAIN = 0.1
 _LUCKY_QUERIES = 5  # errors that are added to each side, so that a ratio of very few decides nothing
 _UNEVEN_COLUMNS = 3  # standardizing is tried if a column's spread is this many times another's
-_SHRINKAGES = (0.3, 0.03, 0.1, 0.6, 0.9, 1.0)
+_SHRINKAGES = (0.3, 0.1, 0.03, 0.6, 0.9, 1.0)  # an earlier one wins a tie
 # The refinement's settings, in the order in which they are searched, each with its rungs.
 _LADDERS: dict[str, tuple[Any, ...]] = {
     "contrast": (0.0, 0.3, 1.0),
@@ -167,10 +167,7 @@ class _Contest:
 
     def better(self, best: Recipe, other: Recipe) -> Recipe:
         old, new = self._trial_of(best), self._trial_of(other)
-        # The last fit has more rows than a fold, and so can bear a weaker pull than the folds prefer.
-        stronger = best.pull is not None and other.pull is not None and other.pull > best.pull
-        needed = _GAIN_FOR_MORE_PULL if stronger else _CLEAR_GAIN
-        return other if old is not None and new is not None and new.gain_over(old) > needed else best
+        return other if old and new and new.gain_over(old) > _needed_gain(old, new) else best
 
     def _trial_of(self, recipe: Recipe) -> Trial | None:
         if recipe not in self.trials and self.folds and len(self.trials) < self.budget:
@@ -191,6 +188,17 @@ class _Contest:
         recall = statistics.mean(one.recall[1] for one in scores)
         map_at_r = statistics.mean(one.map_at_r for one in scores)
         return Trial(recipe, len(self.rows), recall, map_at_r, torch.cat(misses))
+
+
+def _needed_gain(old: Trial, new: Trial) -> float:
+    """Two kinds of step have a cost that the folds don't show, and so must gain more."""
+    if old.recipe.pull is None or new.recipe.pull is None:
+        return _CLEAR_GAIN
+    if new.recipe.pull > old.recipe.pull and new.map_at_r < old.map_at_r:
+        return _LARGE_GAIN  # the last fit has more rows than a fold, and there this costs still more MAP@R
+    if new.recipe.temperature > old.recipe.temperature:
+        return _LARGE_GAIN  # it flattens each class, and so forgets what tells new classes apart
+    return _CLEAR_GAIN
 
 
 def _sharpened(best: Recipe, better: Callable[[Recipe, Recipe], Recipe]) -> Recipe:

@@ -82,7 +82,7 @@ def backbone_shape(name: str, size: int | None) -> tuple[int, Preprocessing]:
 
     try:
         return measured("meta")
-    except UserError:  # some networks, such as torchvision's RegNets, can't be built without real numbers
+    except (UserError, RuntimeError):  # some networks, such as RegNets, can't be built without real numbers
         return measured("cpu")
 
 

@@ -7,6 +7,7 @@ import torch
 
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
+from quotorch.metric.choosing import Trial
 from quotorch.metric.neighbourhoods import Neighbourhoods
 from quotorch.metric.projection import Fitter, Recipe
 from quotorch.metric.splits import deal, split
@@ -94,3 +95,13 @@ def test_the_interval_covers_the_true_gain(new_classes):
     low, high = np.transpose(intervals)
     assert ((low < np.mean(means)) & (np.mean(means) < high)).mean() >= 0.9
     assert (high - low).mean() < 2 * 3.92 * np.std(means)  # at most twice as wide as it need be
+
+
+def test_a_lucky_first_result_buys_nothing_and_an_unlucky_one_counts():
+    def trial(map_at_r, missed):
+        return Trial(Recipe(), 1000, 0.9, map_at_r, torch.zeros(1000).index_fill(0, torch.arange(*missed), 1))
+
+    before = trial(0.7, (0, 100))
+    assert trial(0.7, (20, 117)).gain_over(before) == 0  # 20 repaired and 17 broken
+    assert trial(0.7, (17, 120)).gain_over(before) == pytest.approx(2 * np.log(105 / 108))
+    assert trial(0.69, (0, 50)).gain_over(before) > 0.9
