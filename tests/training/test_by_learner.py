@@ -170,7 +170,8 @@ def test_text_trains_is_cached_and_is_searched_with_a_sentence(features, tmp_pat
     random = np.random.default_rng(0)
     rows = [(" ".join([topic, *random.choice(fillers, 5)]), topic.upper()) for topic in topics * 30]
     pd.DataFrame(rows, columns=["message", "kind"]).to_csv("texts.csv")
-    assert report_of("train", "texts.csv", "--out", "run", "--text-model", "words", "--dim", 3)["helped"]
+    options = ["--text-column", "message", "--text-model", "words", "--dim", 3]
+    assert report_of("train", "texts.csv", "--out", "run", *options)["helped"]
 
     encoded, encode = [], text._encoded
     monkeypatch.setattr(
