@@ -13,7 +13,6 @@ from quotorch._errors import UserError
 from quotorch._labels import encode_labels
 from quotorch.data import Samples
 from quotorch.data.holdout import TOO_LITTLE, Holdout, hold_out, without_lone_samples
-from quotorch.data.images import Preprocessing
 from quotorch.data.samples import some_of
 from quotorch.metric.splits import split, without_copies
 from quotorch.models.backbones import backbone_shape
@@ -33,7 +32,6 @@ class Plan:
     samples: Samples  # those that are trained on or held out
     holdout: Holdout
     architecture: Architecture
-    preprocessing: Preprocessing | None  # None if the samples are features
 
     def usable(self, rows: Tensor, codes: Tensor) -> Tensor:
         """These rows without the classes that are too small for the method."""
@@ -52,19 +50,19 @@ def make_plan(read: Samples, given: Settings, *, check_size: Callable[[Plan], No
     settings = _completed(given, read.kind)
     samples = without_lone_samples(settings.arranged(read))
     if samples.is_text:
-        width, preprocessing = text_width(settings.text_model), None
+        width = text_width(settings.text_model)
     elif samples.features is None:
         width, preprocessing = backbone_shape(settings.backbone, settings.image_size)
         settings = settings.filled(image_size=preprocessing.size)
     else:
-        width, preprocessing = samples.features.shape[1], None
+        width = samples.features.shape[1]
     codes = samples.codes()
     holdout = _held_out(settings, samples, codes)
     s = _sized(settings, codes[holdout.training].unique(return_counts=True)[1], width)
     architecture = Architecture(
         s.backbone, bool(s.pretrained), width, s.dim, s.head or "plain", s.metric, s.learns_distance()
     )
-    plan = Plan(s, samples, holdout, architecture, preprocessing)
+    plan = Plan(s, samples, holdout, architecture)
     if check_size is not None:
         check_size(plan)
     if s.stepwise:
