@@ -34,7 +34,7 @@ plugins:
 # docs/site.py makes index.md and contributing.md from the files at the top, and adds the reference.
 nav:
   - Home: index.md
-  - Train and search: [learner.md, training.md, data.md, service.md, demos.md]
+  - Train and search: [learner.md, training.md, searching.md, data.md, service.md, demos.md]
   - The library: [choosing.md, solving.md, models.md, compatibility.md, geometry.md, verification.md, losses.md]
   - Published methods: [two-stream.md, few-shot.md, graph-consistency.md]
   - Evidence: [results.md, benchmarks.md]
