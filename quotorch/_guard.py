@@ -18,6 +18,9 @@ from quotorch._parameters import label_of, manifold_of
 from quotorch._protocols import has_layout, has_stepper
 
 _WARNED = "_warned_of_manifolds"  # an attribute that we set on an optimizer, so that it is warned only once
+_CHECKED = "_checked_for_lost_manifolds"  # another, so that its state is looked at only once
+_ENTRYWISE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
+RESTORE_REMEDY = "call `quotorch.nn.restore` or `quotorch.nn.constrain` before you build the optimizer"
 
 
 class ManifoldAware:
@@ -27,6 +30,12 @@ class ManifoldAware:
 def warn_of_ignored_manifolds(optimizer: Optimizer, *_: Any) -> None:
     if isinstance(optimizer, ManifoldAware) or getattr(optimizer, _WARNED, False):
         return
+    if (
+        type(optimizer) in _ENTRYWISE
+        and not torch.compiler.is_compiling()
+        and not hasattr(optimizer, _CHECKED)
+    ):
+        _refuse_our_state(optimizer)
     # geoopt's optimizers look for the class ManifoldParameter, which FSDP2 and torch.compile hide.
     knows_class = isinstance(optimizer, OptimMixin) and not torch.compiler.is_compiling()
     ignored = [
@@ -39,6 +48,25 @@ def warn_of_ignored_manifolds(optimizer: Optimizer, *_: Any) -> None:
     if ignored:
         # Not a decorator, which would load the compiler as quotorch is imported.
         torch.compiler.disable(_warn)(optimizer, ignored)
+
+
+def has_pooled_moments(state: dict[str, Any], parameter: Tensor) -> bool:
+    """Whether the state has a second moment for each row of a point, and not one for each entry."""
+    moment = state.get("exp_avg_sq", state.get("square_avg"))
+    first = state.get("exp_avg", parameter)  # if this differs too, the state is another model's
+    return isinstance(moment, Tensor) and moment.shape != parameter.shape == first.shape
+
+
+def _refuse_our_state(optimizer: Optimizer) -> None:
+    """torch has no global hook for loading state, so the first step is the first chance to say this."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, Tensor) and has_pooled_moments(state, parameter):
+            raise ValueError(
+                f"{type(optimizer).__name__} has loaded the state of a constrained weight of shape "
+                f"{tuple(parameter.shape)}: use the optimizer of quotorch.optim that saved it, and "
+                f"{RESTORE_REMEDY}"
+            )
+    setattr(optimizer, _CHECKED, True)
 
 
 def _is_constrained(parameter: Tensor) -> bool:

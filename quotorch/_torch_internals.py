@@ -51,6 +51,11 @@ def remove_load_hooks(module: nn.Module, functions: Collection[Callable[..., Any
                 del hooks[key]
 
 
+def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """The very dict of a module's forward hooks. Their handles would not follow a copy of the module."""
+    return module._forward_hooks
+
+
 def turn_off_fused_inference(layer: nn.TransformerEncoderLayer) -> None:
     """Make this one layer call its sublayers. The public switch would slow down every transformer."""
     layer.activation_relu_or_gelu = 0

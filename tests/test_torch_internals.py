@@ -97,6 +97,15 @@ def a_module_keeps_using_the_dict_that_it_is_given(_):
     assert layer.weight is parameters["weight"]
 
 
+@checks("_forward_hooks")
+def a_forward_hook_can_be_found_and_removed(_):
+    layer = nn.Identity()
+    layer.register_forward_hook(doubling := lambda *given: 2 * given[-1])
+    ((key, hook),) = internals.forward_hooks(layer).items()
+    del internals.forward_hooks(layer)[key]
+    assert (hook, layer(3)) == (doubling, 3)
+
+
 @checks("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "hook")
 def only_the_named_load_hooks_are_removed(name):
     layer, calls = nn.Linear(2, 2), []

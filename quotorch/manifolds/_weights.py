@@ -5,9 +5,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import geoopt
+import torch
 from geoopt.utils import size2shape
 from torch import Tensor
 
+from quotorch._precision import working_dtype
 from quotorch._protocols import has_likeness
 from quotorch.manifolds._matrix import Verdict
 
@@ -23,7 +25,17 @@ class WeightManifold(geoopt.Manifold):
         transposed: Whether to transpose the matrix. By default it is transposed if that makes it tall.
         groups: Into how many blocks of rows to cut the matrix. Each block is a point of `base`.
         label: What messages call the weight.
+        flipped: Whether the weight is stored as (inputs, outputs). Its matrix is then the transpose, so that
+            the blocks are blocks of outputs.
+        batched: Whether the weight is a stack of matrices in its last two dimensions. `groups` then cuts each
+            of them.
     """
+
+    # Pickles of the first release lack these.
+    flipped = False
+    batched = False
+    moved: float | None = None  # how far `constrain` moved the weight, as a share of its norm
+    place: tuple[torch.device, torch.dtype] | None = None  # of the weight, when `follow` last saw it
 
     def __init__(
         self,
@@ -33,6 +45,8 @@ class WeightManifold(geoopt.Manifold):
         transposed: bool | None = None,
         groups: int = 1,
         label: str = "the weight",
+        flipped: bool = False,
+        batched: bool = False,
     ) -> None:
         super().__init__()
         self.base = base
@@ -42,37 +56,73 @@ class WeightManifold(geoopt.Manifold):
         self.name = base.name
         self.ndim = len(self.shape)
         self.reversible = base.reversible
-        block = (self.shape[0] // groups, math.prod(self.shape[1:]))
-        self._blocks = block if groups == 1 else (groups, *block)
+        self.flipped, self.batched = flipped, batched
+        rows, columns = matrix_size(self.shape, flipped=flipped, batched=batched)
+        block = (rows // groups, columns)
+        count = math.prod(self.shape) // (rows * columns) * groups if batched else groups
+        self._blocks = block if count == 1 else (count, *block)
         self._fixed_side = transposed
         self.transposed = base.ndim == 2 and block[0] <= block[1] if transposed is None else transposed
 
+    def arrangement(self) -> dict[str, Any]:
+        """The keywords that give another weight this one's matrices."""
+        return {
+            "transposed": self._fixed_side,
+            "groups": self.groups,
+            "flipped": self.flipped,
+            "batched": self.batched,
+        }
+
     def resized(self, shape: Sequence[int]) -> "WeightManifold":
         """The same constraint on a weight of another shape."""
-        if len(shape) < 2 or shape[0] % self.groups:
+        if len(shape) < 2 or matrix_size(shape, flipped=self.flipped, batched=self.batched)[0] % self.groups:
             raise ValueError(
                 f"{self.label} is constrained to {self}, and cannot take the shape {tuple(shape)}"
             )
-        other = WeightManifold(
-            self.base, shape, transposed=self._fixed_side, groups=self.groups, label=self.label
-        )
+        other = WeightManifold(self.base, shape, label=self.label, **self.arrangement())
         other._assert_check_shape(shape, self.label)
         return other
 
+    def follow(self, weight: Tensor) -> None:
+        """Move the manifold's own tensors, such as a curvature, to where the weight has gone.
+
+        They keep at least float32, in which the geometry runs, and stay off the meta device, which would
+        lose their values.
+        """
+        place = (weight.device, weight.dtype)
+        if place == self.place or weight.is_meta:
+            return
+        tensors = [*self.base.parameters(), *self.base.buffers()]
+        if tensors and not any(tensor.is_meta for tensor in tensors):
+            dtype = working_dtype(weight.dtype)
+            if self.place is None:  # nobody has asked for a conversion yet, so lose no digits
+                dtype = torch.promote_types(dtype, tensors[0].dtype)
+            with torch.inference_mode(False):
+                self.base.to(weight.device, dtype)
+        self.place = place
+
     def to_matrix(self, weight: Tensor) -> Tensor:
         """The weight as `base` sees it: a view wherever its memory layout allows one."""
-        if self.shape != self._blocks:
+        if self.flipped:
+            weight = weight.flatten(1 - self.ndim).mT
+            weight = weight.reshape(*weight.shape[:-2], *self._blocks)
+        elif self.shape != self._blocks:
             weight = weight.reshape(*weight.shape[: -self.ndim], *self._blocks)
         return weight.mT if self.transposed else weight
 
     def from_matrix(self, matrix: Tensor) -> Tensor:
         matrix = matrix.mT if self.transposed else matrix
-        return matrix.reshape(*matrix.shape[: -len(self._blocks)], *self.shape)
+        batch = matrix.shape[: -len(self._blocks)]
+        if self.flipped:
+            return matrix.reshape(*batch, -1, self.shape[0]).mT.reshape(*batch, *self.shape).contiguous()
+        if self.shape == self._blocks and self.base.ndim < 2:
+            return matrix  # each row is a point, and geoopt's sparse optimizers pass only some of them
+        return matrix.reshape(*batch, *self.shape)
 
     def likeness(self) -> Hashable:
         base = self.base
         kind = base.likeness() if has_likeness(base) else None
-        return kind and (kind, self.transposed, self.groups)
+        return kind and (kind, self.transposed, self.groups, self.flipped, self.batched)
 
     def _through(self, method: str, *weights: Tensor) -> Tensor:
         return self.from_matrix(getattr(self.base, method)(*map(self.to_matrix, weights)))
@@ -147,3 +197,9 @@ class WeightManifold(geoopt.Manifold):
 
     def extra_repr(self) -> str:
         return self.base.extra_repr()
+
+
+def matrix_size(shape: Sequence[int], *, flipped: bool, batched: bool) -> tuple[int, int]:
+    """The rows and columns of a weight's matrix, before it is cut into blocks."""
+    rows, columns = shape[-2:] if batched else (shape[0], math.prod(shape[1:]))
+    return (columns, rows) if flipped else (rows, columns)

@@ -1,137 +1,98 @@
-"""Put a weight of any module on a manifold."""
+"""Put weights of any module on a manifold, or give them a trained rotation."""
 
+from collections import Counter
 from typing import TypeVar
 
 import geoopt
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from quotorch._precision import widest, working_dtype
-from quotorch._sharding import whole, write_
-from quotorch._torch_internals import parameter_dict
-from quotorch.manifolds import Grassmann, Quotient, Stiefel
-from quotorch.manifolds._orthonormal import Orthonormal
 from quotorch.manifolds._weights import WeightManifold
-from quotorch.nn._ownership import own
+from quotorch.nn._hosts import join_hosts_of
+from quotorch.nn._layout import layout_of
+from quotorch.nn._matching import find, weights_of
+from quotorch.nn._moving import of_trained_weights, plan_move, warn_if_far
+from quotorch.nn._ownership import own_everywhere
+from quotorch.nn._rotation import add_rotation, check_rotatable
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-# Their weights are (outputs, inputs...), and the quotient's rotations act on the outputs.
-_OUTPUTS_FIRST = (nn.Linear, nn.Bilinear, *_CONVOLUTIONS, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 
+def constrain(
+    module: AnyModule,
+    manifold: geoopt.Manifold,
+    *,
+    name: str = "weight",
+    blocks: int | None = None,
+    batched: bool = False,
+) -> AnyModule:
+    """Move weights to their nearest points on a manifold, and make each a `geoopt.ManifoldParameter`.
 
-def constrain(module: AnyModule, manifold: geoopt.Manifold, *, name: str = "weight") -> AnyModule:
-    """Move a weight to its nearest point on a manifold, and make it a `geoopt.ManifoldParameter`.
-
-    The weight keeps its shape, its `state_dict` key and its ties. It is treated as the matrix of its first
+    A weight keeps its shape, its `state_dict` key and its ties. It is treated as the matrix of its first
     dimension by all the others. A grouped convolution has one such matrix for each group, and attention's
     `in_proj_weight` has one each for the query, key and value. Stiefel and Grassmann make the shorter side of
     a matrix orthonormal.
 
+    If any weight cannot be constrained, none is. A warning says when a weight that may have been trained
+    moves by more than a tenth of its norm.
+
     Args:
-        module: The layer or model that has the weight. It is changed in place.
+        module: The layer or model that has the weights. It is changed in place.
         manifold: An instance of any geoopt manifold.
-        name: The weight's name in the module. It may be dotted, as in `"encoder.fc.weight"`.
+        name: The weight's name in the module, such as `"encoder.fc.weight"`, or a shell-style pattern, such
+            as `"*.query.weight"`. A `*` matches dots too.
+        blocks: Cut the layer's outputs into this many equal blocks, and constrain each apart: 3 for a fused
+            query, key and value, 4 for an LSTM's gates, or the number of heads.
+        batched: Treat a weight of shape (..., rows, columns) as a batch of matrices. `blocks` then cuts the
+            rows of each.
 
     Returns:
         The same module.
     """
     if not isinstance(manifold, geoopt.Manifold):
         raise TypeError(f"manifold is {manifold!r}: give an instance, such as quotorch.manifolds.Stiefel()")
-    path, _, leaf = name.rpartition(".")
-    owner, weight = _find(module, path, leaf)
-    label = f"{name} of {type(module).__name__}" if path else describe(owner, leaf)
-    layout = layout_of(
-        owner, leaf, manifold.base if isinstance(manifold, WeightManifold) else manifold, label
-    )
-    if not weight.is_meta:
-        _move_to_nearest_point(weight, layout)
-    for holder in module.modules():
-        for key in [key for key, value in parameter_dict(holder).items() if value is weight]:
-            own(holder, key, layout)
-            parameter_dict(holder)[key] = weight  # this gives the weight its new manifold
+    base = manifold.base if isinstance(manifold, WeightManifold) else manifold
+    found = find(module, name)
+    layouts = [
+        layout_of(one.owner, one.leaf, base, one.label(module), blocks=blocks, batched=batched)
+        for one in found
+    ]
+    moves = [plan_move(one.weight, layout) for one, layout in zip(found, layouts, strict=True)]
+    warn_if_far(of_trained_weights(module, moves), stacklevel=3)
+    for move in moves:
+        move.make()
+    own_everywhere(module, {move.weight: move.layout for move in moves})
+    join_hosts_of(module)
     return module
 
 
-def describe(module: nn.Module, name: str) -> str:
-    return f"{name} {tuple(getattr(module, name).shape)} of {type(module).__name__}"
+def rotate(module: AnyModule, *, name: str = "weight", blocks: int = 1) -> AnyModule:
+    """Freeze weights, and train a rotation of their layers' outputs instead.
 
+    The rotation starts as the identity, so the model's outputs don't change. It is the layer's new parameter
+    `rotation`, on `quotorch.manifolds.SpecialOrthogonal`. However it is trained, the layer keeps its singular
+    values. `release` folds it into the weight and the bias.
 
-def layout_of(module: nn.Module, name: str, manifold: geoopt.Manifold, label: str) -> WeightManifold:
-    """The manifold of a module's weight in its stored shape. It refuses a constraint that makes no sense."""
-    shape = getattr(module, name).shape
-    if len(shape) < 2 or 0 in shape:
-        raise ValueError(f"{label} is no matrix: constrain a weight with two dimensions or more")
-    groups = module.groups if isinstance(module, _CONVOLUTIONS) else 1
-    if isinstance(module, nn.MultiheadAttention) and name == "in_proj_weight":
-        groups = 3
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-        raise ValueError(
-            f"{label} is rescaled in place by max_norm, which breaks a constraint: drop max_norm"
-        )
-    if getattr(module, name).is_complex() and not isinstance(manifold, Stiefel | Grassmann):
-        raise ValueError(f"{label} is complex, and {manifold} is not: use quotorch's Stiefel or Grassmann")
-    transposed = None
-    if isinstance(manifold, Quotient):
-        transposed = _quotient_side(module, shape[0] // groups, shape[1:].numel(), label)
-    layout = WeightManifold(manifold, shape, transposed=transposed, groups=groups, label=label)
-    layout._assert_check_shape(shape, label)
-    return layout
+    Args:
+        module: The layer or model that has the weights. It is changed in place.
+        name: The name or pattern of the weights, as for `constrain`. Each must be that of a linear layer, an
+            embedding or a convolution, and tied to no other. The model must call the layer: code that reads
+            its weight misses the rotation.
+        blocks: Cut the outputs into this many equal blocks, such as heads, and rotate each apart. More blocks
+            have fewer parameters, and take cheaper steps.
 
-
-def _quotient_side(module: nn.Module, rows: int, columns: int, label: str) -> bool | None:
-    """Whether the quotient's rotations act on the weight's rows, or None for an unknown kind of layer.
-
-    They act on the layer's outputs, which must be no more than its inputs.
+    Returns:
+        The same module.
     """
-    if isinstance(module, _CONVOLUTIONS) and module.transposed:
-        raise ValueError(f"{label} mixes outputs and kernel on one side, so it has no quotient: use Stiefel")
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        inputs, outputs = rows, columns
-    elif isinstance(module, _OUTPUTS_FIRST):
-        inputs, outputs = columns, rows
-    else:
-        return None
-    if outputs > inputs:
-        raise ValueError(
-            f"a quotient layer cannot widen, and {label} maps {inputs} to {outputs}: use Stiefel"
-        )
-    return isinstance(module, _OUTPUTS_FIRST)
-
-
-def _find(module: nn.Module, path: str, leaf: str) -> tuple[nn.Module, nn.Parameter]:
-    owner = dict(module.named_modules(remove_duplicate=False)).get(path)
-    weight = None if owner is None else parameter_dict(owner).get(leaf)
-    if owner is None or weight is None:
-        names = [key for key, p in module.named_parameters() if nn.parameter.is_lazy(p) or p.dim() > 1]
-        listed = ", ".join(names[:6]) + (", …" if len(names) > 6 else "")
-        remedy = f"give name= one of {listed}" if names else "it has no matrix to constrain"
-        raise ValueError(
-            f"{type(module).__name__} has no parameter {path + '.' * bool(path) + leaf!r}: {remedy}"
-        )
-    if nn.parameter.is_lazy(weight):
-        raise ValueError(f"{type(owner).__name__} has no shape yet: run one forward pass first")
-    if not (weight.is_floating_point() or weight.is_complex()):
-        raise ValueError(
-            f"{describe(owner, leaf)} has dtype {weight.dtype}: constrain a floating-point weight"
-        )
-    return owner, weight
-
-
-@torch.no_grad()
-def _move_to_nearest_point(weight: Tensor, layout: WeightManifold) -> None:
-    point = whole(weight.detach())
-    if layout.check_point_on_manifold(point):
-        return
-    try:
-        # In float64, a pretrained layer's nearly dead filters still have a direction.
-        ours = isinstance(layout.base, Orthonormal)
-        wide = widest(point) if ours else point.to(working_dtype(point.dtype))
-        point = layout.projx(wide).to(point.dtype)
-        fits, reason = layout.check_point_on_manifold(point, explain=True)
-    except (ValueError, RuntimeError) as error:
-        fits, reason = False, str(error)
-    if not fits:
-        raise ValueError(f"{layout.label} has no nearest point on {layout}: {reason}")
-    write_(weight, point)
+    found = find(module, name)
+    places = {(id(one.owner), one.leaf): id(one.weight) for one in weights_of(module)}
+    holders = Counter(places.values())
+    for one in found:
+        check_rotatable(one, blocks, one.label(module))
+        if holders[id(one.weight)] > 1:
+            raise ValueError(
+                f"{one.label(module)} is tied, and a rotation would cut the tie: use `constrain`"
+            )
+    for one in found:
+        add_rotation(one, blocks, one.label(module))
+    join_hosts_of(module)
+    return module

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from quotorch._parameters import manifold_of
 from quotorch._sharding import write_
 from quotorch._torch_internals import parameter_dict, turn_off_fused_inference
-from quotorch.nn._constrain import describe, layout_of
+from quotorch.nn._layout import describe, layout_of
 from quotorch.nn._ownership import own
 
 
@@ -71,6 +71,10 @@ class ManifoldLayer(nn.Module):
     def extra_repr(self) -> str:
         manifold = manifold_of(self.weight)
         return super().extra_repr() + ("" if manifold is None else f", {manifold.extra_repr()}")
+
+
+def scale_of(layer: nn.Module) -> nn.Parameter | None:
+    return parameter_dict(layer).get("scale") if isinstance(layer, ManifoldLayer) else None
 
 
 @functools.cache

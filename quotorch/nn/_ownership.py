@@ -19,12 +19,13 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from quotorch._parameters import manifold_of
-from quotorch._sharding import whole
 from quotorch._torch_internals import parameter_dict, remove_load_hooks, set_parameter_dict
 from quotorch.manifolds._weights import WeightManifold
+from quotorch.nn._moving import plan_move, warn_if_far, why_off
 
-# Looser than a point's own check, so that a checkpoint trained elsewhere raises no false alarm.
-_LOAD_TOLERANCE = 1e-4
+# `save_pretrained` folds a scale or a rotation into its weight, for those who load it without quotorch. It
+# keeps the parts under keys with this ending, and a layer that has those parts loads them instead.
+UNFOLDED = "_unfolded"
 
 
 class OwnedParameters(dict[str, Any]):
@@ -61,13 +62,39 @@ class OwnedParameters(dict[str, Any]):
         """Tag the parameters again. `swap_tensors` removes a tag without going through `__setitem__`."""
         if torch.compiler.is_compiling():
             return
-        for name, manifold in self.manifolds.items():
+        for name, manifold in list(self.manifolds.items()):
             parameter = self.get(name)
             present = manifold_of(parameter)
             if isinstance(present, WeightManifold):
-                self.manifolds[name] = present  # another holder of a tied weight may have changed it
+                manifold = self.manifolds[name] = (
+                    present  # another holder of a tied weight may have changed it
+                )
             else:
                 _tag(parameter, manifold)
+            if isinstance(parameter, Parameter):
+                manifold.follow(parameter)
+                # A sharding library leaves a flat or empty tensor here for a while, which is no resizing.
+                if (
+                    parameter.shape != manifold.shape
+                    and parameter.dim() == manifold.ndim
+                    and parameter.numel()
+                ):
+                    self._resize(name, parameter)
+
+    def _resize(self, name: str, parameter: Parameter) -> None:
+        """Follow a weight whose `.data` was given another shape, as `resize_token_embeddings` does."""
+        old = self.manifolds[name]
+        try:
+            move = plan_move(parameter, old.resized(parameter.shape))
+        except ValueError as error:
+            del self.manifolds[name]
+            untag(parameter)
+            warnings.warn(f"{old.label} was resized, and its constraint is lost: {error}", stacklevel=2)
+            return
+        move.make()
+        self.manifolds[name] = move.layout
+        _tag(parameter, move.layout)
+        warn_if_far([move], stacklevel=3)
 
 
 class _RetaggingItems(ItemsView[str, Any]):
@@ -87,6 +114,12 @@ def _tag(parameter: Any, manifold: WeightManifold) -> None:
         cast(geoopt.ManifoldParameter, parameter).manifold = manifold
 
 
+def untag(parameter: Any) -> None:
+    if isinstance(parameter, geoopt.ManifoldParameter):
+        parameter.__class__ = Parameter
+    vars(parameter).pop("manifold", None)
+
+
 def own(module: Module, name: str, manifold: WeightManifold) -> None:
     """From now on, the module's parameter `name` lies on `manifold`."""
     parameters = parameter_dict(module)
@@ -96,6 +129,24 @@ def own(module: Module, name: str, manifold: WeightManifold) -> None:
         module.register_load_state_dict_pre_hook(warn_if_off_manifold)
         module.register_load_state_dict_post_hook(retag_after_loading)
     parameters.manifolds[name] = manifold
+
+
+def own_everywhere(model: Module, layouts: dict[Tensor, WeightManifold]) -> None:
+    """Put these weights on their manifolds in each module of the model that holds them."""
+    for holder in model.modules():
+        for key, weight in list(parameter_dict(holder).items()):
+            if weight in layouts:
+                own(holder, key, layouts[weight])
+                parameter_dict(holder)[key] = weight  # this gives the weight its new manifold
+
+
+def drop(model: Module, weight: Tensor) -> None:
+    """Make one weight of the model a plain one again."""
+    for holder in model.modules():
+        for key, value in list(parameter_dict(holder).items()):
+            if value is weight:
+                _manifolds_of(holder).pop(key, None)
+    untag(weight)
 
 
 def disown(module: Module) -> None:
@@ -134,14 +185,19 @@ def retag_after_loading(module: Module, _: Any) -> None:
 
 
 def warn_if_off_manifold(module: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name in parameter_dict(module):
+        if prefix + name + UNFOLDED in state:
+            state[prefix + name] = state.pop(prefix + name + UNFOLDED)
     for name, manifold in _manifolds_of(module).items():
         saved = state.get(prefix + name)
         if isinstance(saved, Tensor) and saved.shape == manifold.shape and not saved.is_meta:
-            point = whole(saved.detach())
-            fits, reason = manifold.check_point_on_manifold(point, explain=True, atol=_LOAD_TOLERANCE)
-            if not fits:
-                warnings.warn(
-                    f"the checkpoint's {prefix + name} is not on {manifold} ({reason}). It is loaded as it "
-                    "is: `quotorch.nn.constrain` moves it to its nearest point",
-                    stacklevel=2,
-                )
+            warn_if_loaded_off(prefix + name, saved, manifold)
+
+
+def warn_if_loaded_off(name: str, saved: Tensor, manifold: WeightManifold) -> None:
+    if (reason := why_off(saved, manifold)) is not None:
+        warnings.warn(
+            f"the checkpoint's {name} is not on {manifold} ({reason}). It is loaded as it "
+            "is: `quotorch.nn.constrain` moves it to its nearest point",
+            stacklevel=3,
+        )

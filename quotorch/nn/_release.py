@@ -2,19 +2,21 @@
 
 import copy
 
-import geoopt
-from torch import nn
-
 from quotorch._sharding import is_sharded
 from quotorch.nn._constrain import AnyModule
+from quotorch.nn._hosts import leave_hosts
 from quotorch.nn._layer import ManifoldLayer
-from quotorch.nn._ownership import disown
+from quotorch.nn._merging import check_foldable
+from quotorch.nn._ownership import disown, untag
+from quotorch.nn._rotation import fold_rotation, is_rotated
+from quotorch.nn._saving import forget_records
 
 
 def release(model: AnyModule) -> AnyModule:
     """Copy a model into stock torch modules and plain parameters, for deployment.
 
-    Each layer's `scale` is folded into its weight. A layer subclass of your own keeps its class.
+    Each layer's `scale` or `rotation` is folded into its weight. A layer subclass of your own keeps its
+    class.
 
     Args:
         model: Any module that is not sharded. It is left as it is.
@@ -26,14 +28,17 @@ def release(model: AnyModule) -> AnyModule:
         raise ValueError(
             "the model is sharded: load its full state dict into an unsharded one, and release that"
         )
+    check_foldable(model)
     plain = copy.deepcopy(model)
+    leave_hosts(plain)
+    forget_records(plain)
     for module in plain.modules():
         disown(module)
     for parameter in plain.parameters():
-        if isinstance(parameter, geoopt.ManifoldParameter):
-            parameter.__class__ = nn.Parameter
-            del parameter.manifold
+        untag(parameter)
     for module in plain.modules():
         if isinstance(module, ManifoldLayer):
             module._become_stock()
+        elif is_rotated(module):
+            fold_rotation(module)
     return plain

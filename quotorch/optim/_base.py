@@ -13,6 +13,7 @@ from quotorch._guard import ManifoldAware
 from quotorch._parameters import has_manifold
 from quotorch._precision import in_precision, no_autocast, working_dtype
 from quotorch._torch_internals import PartialOptimizer, leave_unwrapped, step_is_watched, with_step_hooks
+from quotorch.optim._lost import check_constraints, with_constraints
 from quotorch.optim._point import Point
 from quotorch.optim._stack import Plan, Stack
 
@@ -120,7 +121,11 @@ class Riemannian(ManifoldAware, PartialOptimizer):
             self._update(point, group)
             point.store()
 
+    def state_dict(self) -> dict[str, Any]:
+        return with_constraints(super().state_dict(), self)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_constraints(state_dict, self)
         super().load_state_dict(state_dict)
         # torch casts state to its parameter's dtype, but a 16-bit point keeps float32 state.
         indices = chain.from_iterable(group["params"] for group in state_dict["param_groups"])

@@ -1,0 +1,90 @@
+"""Which matrices a layer's weight stands for."""
+
+import geoopt
+from torch import nn
+
+from quotorch._checks import check_count
+from quotorch.manifolds import Grassmann, Quotient, Stiefel
+from quotorch.manifolds._weights import WeightManifold, matrix_size
+from quotorch.nn._foreign import CONV1D, is_a
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+TABLES = (nn.Embedding, nn.EmbeddingBag)
+# Their weights are (outputs, inputs...), and the quotient's rotations act on the outputs.
+_OUTPUTS_FIRST = (nn.Linear, nn.Bilinear, *CONVOLUTIONS, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
+
+
+def describe(module: nn.Module, name: str) -> str:
+    return f"{name} {tuple(getattr(module, name).shape)} of {type(module).__name__}"
+
+
+def layout_of(
+    module: nn.Module,
+    name: str,
+    manifold: geoopt.Manifold,
+    label: str,
+    *,
+    blocks: int | None = None,
+    batched: bool = False,
+) -> WeightManifold:
+    """The manifold of a module's weight in its stored shape. It refuses a constraint that makes no sense."""
+    shape = getattr(module, name).shape
+    if len(shape) < 2 or 0 in shape:
+        raise ValueError(f"{label} is no matrix: constrain a weight with two dimensions or more")
+    if isinstance(module, TABLES) and module.max_norm is not None:
+        raise ValueError(
+            f"{label} is rescaled in place by max_norm, which breaks a constraint: drop max_norm"
+        )
+    if getattr(module, name).is_complex() and not isinstance(manifold, Stiefel | Grassmann):
+        raise ValueError(f"{label} is complex, and {manifold} is not: use quotorch's Stiefel or Grassmann")
+    if blocks is not None:
+        check_count("blocks", blocks)
+        if len(shape) == 3 and blocks == shape[0] > 1 and not (batched or isinstance(module, CONVOLUTIONS)):
+            blocks, batched = None, True  # a block for each matrix of a stack
+    batched = batched and len(shape) > 2
+    groups, flipped = (int(blocks or 1), False) if batched else _cut(module, name, blocks, label)
+    rows, columns = matrix_size(shape, flipped=flipped, batched=batched)
+    if rows % groups:
+        raise ValueError(f"{label} has {rows} outputs, which cannot be cut into {groups} equal blocks")
+    transposed = None
+    if isinstance(manifold, Quotient) and not batched:
+        transposed = _quotient_side(module, rows // groups, columns, flipped, label)
+    elif flipped and isinstance(module, TABLES) and manifold.ndim < 2:
+        transposed = True  # the vectors of a table are its entries, or here the parts of them
+    layout = WeightManifold(
+        manifold, shape, transposed=transposed, groups=groups, label=label, flipped=flipped, batched=batched
+    )
+    layout._assert_check_shape(shape, label)
+    return layout
+
+
+def _cut(module: nn.Module, name: str, blocks: int | None, label: str) -> tuple[int, bool]:
+    """Into how many blocks the weight is cut, and whether they lie along its columns."""
+    own = module.groups if isinstance(module, CONVOLUTIONS) else 1
+    if blocks is None:
+        blocks = 3 if isinstance(module, nn.MultiheadAttention) and name == "in_proj_weight" else own
+    elif blocks % own:
+        raise ValueError(f"{label} has {own} groups, so blocks must be a multiple of {own}, and not {blocks}")
+    if isinstance(module, CONVOLUTIONS) and module.transposed and blocks != own:
+        if own > 1 or module.out_channels % blocks:
+            raise ValueError(f"the output channels of {label} cannot be cut into {blocks} equal blocks")
+        return int(blocks), True
+    return int(blocks), is_a(module, CONV1D) or (isinstance(module, TABLES) and blocks > 1)
+
+
+def _quotient_side(module: nn.Module, rows: int, columns: int, flipped: bool, label: str) -> bool | None:
+    """Whether the quotient's rotations act on the matrix's rows, or None for an unknown kind of layer.
+
+    They act on the layer's outputs, which must be no more than its inputs.
+    """
+    if isinstance(module, CONVOLUTIONS) and module.transposed:
+        raise ValueError(f"{label} mixes outputs and kernel on one side, so it has no quotient: use Stiefel")
+    on_rows = flipped or isinstance(module, _OUTPUTS_FIRST)
+    if not (on_rows or isinstance(module, TABLES)):
+        return None
+    inputs, outputs = (columns, rows) if on_rows else (rows, columns)
+    if outputs > inputs:
+        raise ValueError(
+            f"a quotient layer cannot widen, and {label} maps {inputs} to {outputs}: use Stiefel"
+        )
+    return on_rows

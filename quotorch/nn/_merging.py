@@ -1,0 +1,78 @@
+"""Keeps PEFT from changing a model's outputs as it merges an adapter into a weight.
+
+PEFT adds the adapter to `weight`, where a layer's scale or rotation would act on it too. Pickled models name
+the three functions that merge, so keep them here.
+"""
+
+import warnings
+from typing import Any
+
+from torch import nn
+
+from quotorch._parameters import manifold_of
+from quotorch._sharding import whole
+from quotorch.manifolds._weights import WeightManifold
+from quotorch.nn._foreign import TUNER_LAYER, is_a
+from quotorch.nn._layer import scale_of
+from quotorch.nn._moving import why_off
+from quotorch.nn._ownership import drop
+from quotorch.nn._rotation import is_rotated
+
+
+def merge(layer: Any, *more: Any, **options: Any) -> Any:
+    _check_mergeable(layer)
+    return type(layer).merge(layer, *more, **options)
+
+
+def merge_adapter(tuner: Any, *more: Any, **options: Any) -> Any:
+    _check_mergeable(tuner)  # all layers first, so that a refusal leaves none of them merged
+    return type(tuner).merge_adapter(tuner, *more, **options)
+
+
+def merge_and_unload(tuner: Any, *more: Any, **options: Any) -> Any:
+    """This merge is for good, so a weight that it takes off its manifold becomes a plain one."""
+    _check_mergeable(tuner)
+    bases = [layer.get_base_layer() for layer in _adapted(tuner).values()]
+    model = type(tuner).merge_and_unload(tuner, *more, **options)
+    lost = []
+    for weight in (weight for base in bases for weight in base.parameters()):
+        layout = manifold_of(weight)
+        if isinstance(layout, WeightManifold) and not weight.is_meta and why_off(weight, layout):
+            lost.append(layout.label)
+            drop(model, weight)
+    if lost:
+        others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+        warnings.warn(
+            f"merging took {lost[0]}{others} off its manifold, so the constraint is dropped. The outputs are "
+            "the same. Merge `quotorch.nn.release(model)` to drop every constraint without this warning",
+            stacklevel=2,
+        )
+    return model
+
+
+def check_foldable(model: nn.Module) -> None:
+    """DoRA divides by the norms of the weight as it is stored, so folding anything into it changes them."""
+    for name, layer in _adapted(model).items():
+        if any(getattr(layer, "use_dora", {}).values()) and _acts_after_its_weight(layer.get_base_layer()):
+            raise ValueError(
+                f"the scale or rotation of {name} cannot be folded under a DoRA adapter: "
+                "`release` the model before you add the adapter"
+            )
+
+
+def _check_mergeable(model: nn.Module) -> None:
+    for name, layer in _adapted(model).items():
+        if _acts_after_its_weight(layer.get_base_layer()):
+            raise ValueError(
+                f"merging into {name or 'this layer'} would change the outputs, because it has a scale or a "
+                "rotation: merge `quotorch.nn.release(model)`, which folds that into the weight"
+            )
+
+
+def _adapted(model: nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if is_a(layer, TUNER_LAYER)}
+
+
+def _acts_after_its_weight(layer: nn.Module) -> bool:
+    scale = scale_of(layer)
+    return is_rotated(layer) or (scale is not None and (scale.is_meta or bool((whole(scale) != 1).any())))

@@ -1,0 +1,81 @@
+"""LoRA beside our layers, on them, and with constrained factors."""
+
+import copy
+
+import pytest
+import torch
+
+import quotorch as qt
+from quotorch.manifolds import Quotient, Stiefel
+from tests.helpers import close, drift
+from tests.nn.tiny_models import IDS, constrained, disturb, manifolds, outputs, tiny
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*moved far")
+
+
+def adapted(model, targets, **options):
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(r=2, target_modules=targets, **options))
+
+
+def with_our_layers():
+    model = tiny("bert")
+    model.bert.pooler.dense = disturb(qt.nn.StiefelLinear(8, 8, bias=True), "scale")
+    return qt.nn.constrain(model, Quotient(), name="classifier.weight")
+
+
+@pytest.mark.parametrize("task", [None, "SEQ_CLS"])
+def test_lora_with_constrained_factors_trains_saves_and_is_restored(task, tmp_path):
+    from peft import PeftModel
+
+    with_our_layers().save_pretrained(tmp_path / "base")
+    stock = type(tiny("bert"))
+    base = qt.nn.restore(stock.from_pretrained(tmp_path / "base"))
+    model = adapted(base, ["query", "pooler.dense"], modules_to_save=["classifier"], task_type=task)
+    qt.nn.constrain(model, Stiefel(), name="*.lora_A.*.weight")
+    before, optimizer = outputs(model), qt.optim.RiemannianAdam(model.parameters(), lr=0.05)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(input_ids=IDS, labels=IDS[:, 0] % 2).loss.backward()
+        optimizer.step()
+    assert (outputs(model) - before).abs().max() > 0.01
+    assert [drift(weight) < 1e-6 for name, weight in constrained(model).items() if "lora" in name] == [
+        True
+    ] * 3
+
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = PeftModel.from_pretrained(stock.from_pretrained(tmp_path / "base"), tmp_path / "adapter", "mine")
+    close(outputs(loaded), outputs(model))
+    close(outputs(qt.nn.restore(loaded)), outputs(model))
+    assert manifolds(loaded) == {
+        name.replace("default", "mine"): one for name, one in manifolds(model).items()
+    }
+
+
+@pytest.mark.parametrize("target", ["pooler.dense", "value"], ids=["scale", "rotation"])
+def test_a_merge_that_would_change_the_outputs_is_refused_and_release_allows_it(target):
+    model = disturb(qt.nn.rotate(with_our_layers(), name="*.value.weight"), "rotation")
+    model = copy.deepcopy(disturb(adapted(model, ["query", target]), "lora_B"))
+    before = copy.deepcopy(model.state_dict())
+    last = [layer for layer in model.modules() if "base_layer" in dict(layer.named_children())][-1]
+    for merge in (model.merge_and_unload, model.merge_adapter, last.merge):
+        with pytest.raises(ValueError, match="release"):
+            merge()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    close(outputs(qt.nn.release(model).merge_and_unload()), outputs(model))
+
+
+def test_a_merge_keeps_the_outputs_and_names_the_constraints_that_it_drops():
+    model = disturb(adapted(with_our_layers(), ["query", "key", "classifier"]), "lora_B")
+    qt.nn.constrain(model, Stiefel(), name="*.query.weight")
+    expected = outputs(model)
+    with pytest.warns(UserWarning, match=r"merging took .*query.* and 1 more off"):
+        merged = model.merge_and_unload()
+    close(outputs(merged), expected)
+    assert list(constrained(merged)) == ["bert.pooler.dense.weight", "classifier.weight"]
+
+
+def test_release_refuses_to_fold_a_scale_under_dora():
+    with pytest.raises(ValueError, match="DoRA"):
+        qt.nn.release(adapted(with_our_layers(), ["pooler.dense"], use_dora=True))
