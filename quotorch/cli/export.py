@@ -10,21 +10,34 @@ from quotorch.cli.options import PATH
 
 @click.command()
 @click.argument("run", type=PATH)
-@click.option("--out", type=PATH, help="The file to write.  [default: RUN/model.onnx]")
+@click.option(
+    "--out",
+    type=PATH,
+    help="The file or folder to write.  [default: RUN/model.onnx; for text, RUN/sentence-model]",
+)
 @shared.json_option
 @shared.quiet_option("Don't say what was written.")
 def export(run: Path, out: Path | None, as_json: bool, quiet: bool) -> None:
-    """Save a trained model as one ONNX file.
+    """Save a trained model in a form that loads without quotorch.
 
-    RUN is the folder that `train` wrote.
+    RUN is the folder that `train` wrote. A model of images or features becomes one ONNX file. A model of text
+    becomes a folder for sentence-transformers; if --out ends in .onnx, only its head is written, as ONNX.
     """
-    from quotorch.models.export import as_onnx
+    from quotorch.models.export import as_onnx, write_sentence_model
     from quotorch.runs import storage
     from quotorch.runs.folder import load
 
+    model = load(run)
+    if model.text is not None and (out is None or out.suffix.lower() != ".onnx"):
+        out = out or run / "sentence-model"
+        write_sentence_model(model, out)
+        if as_json:
+            shared.echo_json({"out": str(out), "input": "text", "shape": []})
+        elif not quiet:
+            shared.echo_line(f"Wrote {out}. Load it with `SentenceTransformer({str(out)!r})`.")
+        return
     out = out or run / "model.onnx"
     shared.check_suffix("--out", out, ".onnx")
-    model = load(run)
     content, name, shape = as_onnx(model)
     storage.write_bytes(out, content)
     if as_json:

@@ -19,6 +19,7 @@ from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
 from quotorch.metric.choosing import USUAL_ITERATIONS, Search
 from quotorch.metric.projection import Projection, ProjectionLayer, Recipe
+from quotorch.metric.sentences import append_projection
 from quotorch.metric.splits import Split, split, without_copies
 
 _USUAL_WIDTH = 64
@@ -128,6 +129,22 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         """
         check_is_fitted(self, "components_")
         return ProjectionLayer(self._projection())
+
+    def append_to(self, model: Any) -> Any:
+        """Add the map to the end of the sentence-transformers model that made the features.
+
+        Args:
+            model: A `SentenceTransformer`. It is changed in place, and gets only that library's own modules,
+                so what it saves loads without quotorch.
+
+        Returns:
+            The same model. Its `encode` now gives what `transform` made of its embeddings, and its
+                `similarity` follows the learned metric.
+        """
+        check_is_fitted(self, "components_")
+        projection = self._projection()
+        append_projection(model, projection.matrix, projection.mean, normalize=projection.normalize)
+        return model
 
     def report(self) -> str:
         """Say what was chosen, and whether it helped.

@@ -35,9 +35,7 @@ class TextEncoder:
 
     def features(self, texts: Sequence[str], device: torch.device, *, progress: bool = False) -> Tensor:
         """The (n, width) features, on the CPU."""
-        probe = _probe(self.name)
-        if not np.allclose(probe[:_PROBE_NUMBERS], self.probe, atol=0.01 * np.abs(self.probe).max()):
-            raise UserError(f"the text model {self.name} has changed since this run was trained: train again")
+        probe = self._checked_probe()
         texts = [text.encode(errors="replace").decode() for text in texts]
         keys = [hashlib.sha256(text.encode()).digest() for text in texts]
         with cache.opened(_digest(self.name)) as stored:
@@ -50,6 +48,20 @@ class TextEncoder:
                     stored.add([keys[row] for row in rows], table[rows])
                     bar.update(len(rows))
         return torch.from_numpy(table)
+
+    def own_copy(self) -> Any:
+        """The `SentenceTransformer`, loaded anew so that the caller may change it."""
+        self._checked_probe()
+        return _loaded.__wrapped__(self.name)
+
+    def _checked_probe(self) -> np.ndarray:
+        probe = _probe(self.name)
+        known = probe[:_PROBE_NUMBERS]
+        if len(known) != len(self.probe) or not np.allclose(
+            known, self.probe, atol=0.01 * np.abs(self.probe).max()
+        ):
+            raise UserError(f"the text model {self.name} has changed since this run was trained: train again")
+        return probe
 
 
 def text_width(name: str) -> int:
@@ -78,7 +90,7 @@ def _loaded(name: str) -> Any:
     except ImportError as error:
         raise UserError("text needs sentence-transformers: `pip install sentence-transformers`") from error
     try:
-        with _no_loading_bar(), torch.random.fork_rng(devices=[]):
+        with no_progress_bar(), torch.random.fork_rng(devices=[]):
             return SentenceTransformer(name, device="cpu", trust_remote_code=False)
     except Exception as error:  # the hub's client and each kind of model have errors of their own
         reason = next(iter(str(error).splitlines()), type(error).__name__)
@@ -88,7 +100,7 @@ def _loaded(name: str) -> Any:
 
 
 @contextlib.contextmanager
-def _no_loading_bar() -> Iterator[None]:
+def no_progress_bar() -> Iterator[None]:
     from transformers.utils import logging
 
     shown = logging.is_progress_bar_enabled()
