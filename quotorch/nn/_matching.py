@@ -50,6 +50,11 @@ def without_wrappers(name: str) -> str:
     return re.sub(r"(?<![^.])(base_layer|original_module)\.", "", name)
 
 
+def of_original(name: str) -> str:
+    """The same, but PEFT's trainable copy of a layer gets that layer's name too."""
+    return re.sub(r"\.modules_to_save\.[^.]+", "", without_wrappers(name))
+
+
 def find(model: nn.Module, name: str) -> list[Match]:
     """The floating-point weights that a name or a pattern means. A tied weight is listed once."""
     if not isinstance(model, nn.Module):
@@ -74,7 +79,7 @@ def find(model: nn.Module, name: str) -> list[Match]:
 
 def _fits(name: str, pattern: str) -> bool:
     # With the dot, "*.query.weight" also means a `query` at the top.
-    spellings = (name, "." + name, without_wrappers(name))
+    spellings = (name, "." + name, of_original(name))
     return any(fnmatch.fnmatchcase(spelling, pattern) for spelling in spellings)
 
 

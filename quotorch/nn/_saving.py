@@ -12,7 +12,6 @@ Pickled models name the three functions that save, so keep them here.
 
 import contextlib
 import json
-import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +22,7 @@ from torch import nn
 from quotorch.nn._folding import fold, is_foldable
 from quotorch.nn._foreign import PRETRAINED, SENTENCE_MODEL, is_a
 from quotorch.nn._layer import scale_of
-from quotorch.nn._matching import Match, weights_of, without_wrappers
+from quotorch.nn._matching import Match, of_original, weights_of, without_wrappers
 from quotorch.nn._records import FORMAT, Json, entries_in, entry_of
 from quotorch.nn._rotation import is_rotated
 
@@ -137,9 +136,7 @@ def _named(model: Any, record: Any, adapter: str = "") -> Iterator[tuple[Match, 
     wanted = {name.replace(_ANY_ADAPTER, adapter): entry for name, entry in entries.items()}
     in_base = {name.removeprefix(saved_prefix): entry for name, entry in wanted.items()}
     for one in weights_of(model):
-        name = without_wrappers(one.name)
-        if not adapter:  # PEFT's trainable copy of a layer has that layer's constraint
-            name = re.sub(r"\.modules_to_save\.[^.]+", "", name)
+        name = without_wrappers(one.name) if adapter else of_original(one.name)
         if entry := wanted.get(name) or in_base.get(name.removeprefix(own_prefix)):
             yield one, entry
 

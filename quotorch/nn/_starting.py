@@ -45,6 +45,8 @@ def initialize_weights(model: Any, *more: Any, **options: Any) -> Any:
             warn_if_loaded_off(one.name, one.weight, one.layout)
         if loading and (scale := scale_of(one.owner)) is not None and _clear_if_missing(scale):
             scale.fill_(1)
+        if loading and is_rotated(one.owner):
+            one.owner.get_parameter("weight").requires_grad_(False)  # loading thaws every weight
     return result
 
 

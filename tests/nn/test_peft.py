@@ -76,6 +76,12 @@ def test_a_merge_keeps_the_outputs_and_names_the_constraints_that_it_drops():
     assert list(constrained(merged)) == ["bert.pooler.dense.weight", "classifier.weight"]
 
 
+def test_a_pattern_reaches_the_copy_of_a_layer_that_peft_trains():
+    model = adapted(tiny("bert"), ["query"], modules_to_save=["classifier"])
+    qt.nn.constrain(model, Stiefel(), name="*.classifier.weight")
+    assert [weight.requires_grad for weight in constrained(model).values()] == [False, True]
+
+
 def test_release_refuses_to_fold_a_scale_under_dora():
     with pytest.raises(ValueError, match="DoRA"):
         qt.nn.release(adapted(with_our_layers(), ["pooler.dense"], use_dora=True))

@@ -148,6 +148,7 @@ def searcher_class(kind):
             self.head = nn.ModuleList()
             self.head.extend([qt.nn.StiefelLinear(8, 6, bias=True), qt.nn.QuotientLinear(6, 4)])
             self.head.extend([qt.nn.StiefelConv2d(2, 3, 2), qt.nn.constrain(nn.Linear(4, 3), Stiefel())])
+            self.turned = qt.nn.rotate(nn.Linear(3, 4))
             self.post_init()
 
     return Searcher
@@ -157,9 +158,11 @@ def searcher_class(kind):
 def test_our_layers_start_rightly_whether_the_checkpoint_has_them_or_not(kind, tmp_path):
     searcher = searcher_class(kind)
     for model in (searcher(config_of(kind)), reloaded(tiny(kind), tmp_path / "without", searcher)):
-        assert max(drift(weight.flatten(1)) for weight in constrained(model).values()) < 1e-6
+        assert max(drift(weight.flatten(1)) for weight in constrained(model.head).values()) < 1e-6
         assert torch.cat([model.head[0].scale, model.head[2].scale]).tolist() == [1] * 9
         assert not model.head[0].bias.any()
+        assert torch.equal(model.turned.rotation[0], torch.eye(4))
+        assert not model.turned.weight.requires_grad
     again = qt.nn.restore(reloaded(disturb(model, "head."), tmp_path / "with"))
     torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert manifolds(again) == manifolds(model)
