@@ -9,7 +9,7 @@ from benchmarks.chart import save_chart
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(steps.stiefel, steps.many, steps.quotient, clients.triplets, clients.retrieval),
+        *(steps.stiefel, steps.many, steps.quotient, clients.triplets, clients.retrieval, clients.search),
         *(solvers.solvers, solvers.iteration, growth.solver_growth),
         *(steps.plain, steps.resnet, steps.others, growth.growth),
     )

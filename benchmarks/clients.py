@@ -1,7 +1,9 @@
-"""The triplet loss and the retrieval scores, against pytorch-metric-learning."""
+"""The triplet loss and the retrieval scores against pytorch-metric-learning, and search against faiss."""
 
 import functools
+import tempfile
 
+import faiss
 import torch
 from pytorch_metric_learning import distances, losses, miners
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
@@ -50,3 +52,24 @@ def retrieval(device):
     expected = [theirs[name] for name in names]
     torch.testing.assert_close([ours.recall[1], ours.map_at_r, ours.r_precision], expected, atol=1e-4, rtol=0)
     print_rows("retrieval scores, 20,000×128", median_seconds(contenders, rounds=5))
+
+
+def search(_):
+    """On the CPU, where the index is. Our time includes embedding the queries and building the results."""
+    features = torch.randn(1_001_000, 64)
+    with tempfile.TemporaryDirectory() as run:
+        qt.train((features[:2000], torch.arange(2000) % 10), run, epochs=1, validation=0, progress=False)
+        index, model = qt.search.Index(run, features[1000:], device="cpu", progress=False), qt.load(run)
+    flat = faiss.IndexFlatL2(64)
+    flat.add(index.embeddings)
+    faiss.omp_set_num_threads(torch.get_num_threads())
+    for count in (1, 1000):
+        queries = features[:count]
+        contenders = {
+            "quotorch": functools.partial(index.search, queries, k=10),
+            "faiss `IndexFlatL2`": functools.partial(flat.search, model.embed(queries).numpy(), 10),
+        }
+        ours, (squares, _) = (call() for call in contenders.values())
+        distances = torch.tensor([[match["distance"] for match in one["matches"]] for one in ours])
+        torch.testing.assert_close(distances**2, torch.from_numpy(squares), atol=1e-5, rtol=0)
+        print_rows(f"exact search of 1,000,000×64, {count:,} at once", median_seconds(contenders, rounds=5))

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from quotorch import evaluation, losses, manifolds, nn, optim, samplers, verify
+    from quotorch import evaluation, losses, manifolds, nn, optim, samplers, search, verify
     from quotorch.metric.learner import MetricLearner
     from quotorch.runs.folder import load
     from quotorch.training.job import train
@@ -19,6 +19,7 @@ __all__ = [
     "nn",
     "optim",
     "samplers",
+    "search",
     "train",
     "verify",
 ]

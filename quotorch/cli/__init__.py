@@ -9,6 +9,8 @@ import click
 from quotorch import __version__
 from quotorch._errors import UserError
 from quotorch._table import printable
+from quotorch.cli.audit import audit
+from quotorch.cli.classify import classify
 from quotorch.cli.demo import demo
 from quotorch.cli.embed import embed
 from quotorch.cli.evaluate import evaluate
@@ -51,7 +53,7 @@ def _one_line(message: object) -> str:
 
 @click.group(
     cls=_Commands,
-    commands=[demo, verify, train, evaluate, embed, search, export, serve],
+    commands=[demo, verify, train, evaluate, embed, search, classify, audit, export, serve],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="quotorch")

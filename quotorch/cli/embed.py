@@ -12,34 +12,57 @@ from quotorch.cli.options import PATH
 
 @click.command()
 @click.argument("run", type=PATH)
-@click.argument("data", type=PATH)
+@click.argument("data", type=PATH, required=False)
 @click.option("--out", type=PATH, default="embeddings.npz", show_default=True, help="The file to write.")
+@click.option(
+    "--update",
+    is_flag=True,
+    help="Add DATA to the index that is already at --out. Each item replaces those that have its id.",
+)
+@click.option(
+    "--remove",
+    multiple=True,
+    metavar="ID",
+    help="Remove the item with this id from the index at --out. Repeat it for several. DATA may be left out.",
+)
 @shared.split_option("all")
 @shared.reading_options
 @shared.machine_options
 @shared.json_option
 @shared.quiet_option()
-def embed(run: Path, data: Path, out: Path, split: str, as_json: bool, quiet: bool, **options: Any) -> None:
-    """Save a trained model's embeddings of some data.
+def embed(
+    run: Path,
+    data: Path | None,
+    out: Path,
+    update: bool,
+    remove: tuple[str, ...],
+    as_json: bool,
+    quiet: bool,
+    **options: Any,
+) -> None:
+    """Save a trained model's embeddings of some data, as an index.
 
     RUN is the folder that `train` wrote, and DATA needs no labels. The file is an .npz with the arrays
-    `embeddings`, `paths` and `labels`.
+    `embeddings`, `ids`, `labels` and `paths`. `search` and `classify` take it as their gallery, and then
+    don't need DATA.
     """
-    import numpy as np
-
-    from quotorch.runs import storage
-    from quotorch.search.embedding import embed_samples
+    from quotorch.search.index import Index
+    from quotorch.search.updating import update_file
 
     shared.check_suffix("--out", out, ".npz")
-    if out.exists() and data.exists() and out.samefile(data):
+    if data is None and not remove:
+        raise click.UsageError("Missing argument 'DATA'.")
+    if data is not None and out.exists() and data.exists() and out.samefile(data):
         raise UserError(f"--out is {out}, which is the input: give another name")
-    read = shared.reader(run, options)
-    model, machine = shared.opened(run, options, quiet)
-    samples = read(data, split=split, labelled=False)
-    embeddings = embed_samples(model, samples, machine).numpy()
-    with storage.replacing(out) as scratch, scratch.open("wb") as file:
-        np.savez(file, embeddings=embeddings, paths=samples.names, labels=samples.labels)
-    if as_json:
-        shared.echo_json({"out": str(out), "samples": len(samples), "dim": embeddings.shape[1]})
+    changes: dict[str, int] = {}
+    if update or remove:
+        index, changes = update_file(run, out, data, remove, progress=not quiet, **options)
     else:
-        shared.echo_line(f"Wrote {len(samples):,} embeddings of width {embeddings.shape[1]} to {out}")
+        index = Index(run, data, progress=not quiet, **options)
+        index.save(out)
+    count, dim = index.embeddings.shape
+    if as_json:
+        shared.echo_json({"out": str(out), "samples": count, "dim": dim} | changes)
+    else:
+        changed = ", ".join(f"{number:,} {what}" for what, number in changes.items())
+        shared.echo_line(f"Wrote {count:,} embeddings of width {dim} to {out}" + (changed and f": {changed}"))

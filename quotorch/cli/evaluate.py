@@ -6,15 +6,37 @@ from typing import Any
 import click
 
 from quotorch._errors import UserError
+from quotorch._table import format_table
 from quotorch.cli import options as shared
 from quotorch.cli.options import COUNT, PATH
+from quotorch.training.options import flag
 
 _SEVERAL = click.IntRange(min=2)
+_LISTED = 5  # the JSON and the report have more
 
 
 @click.command()
 @click.argument("run", type=PATH)
-@click.argument("data", type=PATH)
+@click.argument("data", type=PATH, metavar="QUERIES")
+@click.option(
+    "--gallery",
+    type=PATH,
+    metavar="DATA",
+    help="The labelled data that the queries search, or the index of it. All its parts are read.  "
+    "[default: the queries search each other]",
+)
+@click.option(
+    "--gallery-labels",
+    type=PATH,
+    metavar="FILE",
+    help="The labels for a gallery that is an .npy of features.",
+)
+@click.option("--report", type=PATH, help="Also write the scores and some mistakes into this .html file.")
+@click.option(
+    "--clustering/--no-clustering",
+    default=True,
+    help="Score k-means on the queries too, as NMI and F1. It is slow with many classes.  [default: yes]",
+)
 @shared.split_option("test")
 @click.option(
     "-k",
@@ -41,34 +63,36 @@ _SEVERAL = click.IntRange(min=2)
 @shared.machine_options
 @shared.json_option
 @shared.quiet_option()
-def evaluate(
-    run: Path, data: Path, split: str, ks: tuple[int, ...], as_json: bool, quiet: bool, **options: Any
-) -> None:
-    """Score a trained model on labelled data.
+def evaluate(run: Path, data: Path, ks: tuple[int, ...], as_json: bool, quiet: bool, **options: Any) -> None:
+    """Score a trained model on labelled data, beside its untrained features.
 
-    RUN is the folder that `train` wrote. Each sample of DATA searches all the others.
+    RUN is the folder that `train` wrote. QUERIES is any data that it reads. A table with the columns
+    is_query and is_gallery holds its own gallery.
     """
-    from quotorch.runs.folder import Run
     from quotorch.runs.scores import score_table
-    from quotorch.search import scoring
-    from quotorch.search.embedding import embed_samples
+    from quotorch.search import scoring, summary
 
     episode = {
         name: value for name in ("ways", "shots", "queries", "episodes") if (value := options.pop(name))
     }
-    if episode and ks:
-        raise UserError("-k has no effect on few-shot episodes: drop it, or drop --ways and --shots")
-    read = shared.reader(run, options)
-    model, machine = shared.opened(run, options, quiet)
-    samples = read(data, split=split)
-    embeddings = embed_samples(model, samples, machine)
-    scoring.warn_if_trained_on(Run(run), samples)
     if episode:
-        scores = scoring.episode_scores(model, embeddings.to(machine.device), samples, episode)
+        given = {flag(name): options.pop(name) for name in ("gallery", "gallery_labels", "report")}
+        for option in filter(None, ["-k" if ks else None, *filter(given.get, given)]):
+            raise UserError(
+                f"{option} has no effect on few-shot episodes: drop it, or drop --ways and --shots"
+            )
+        del options["clustering"]
+        result = scoring.evaluate_episodes(run, data, episode, progress=not quiet, **options)
     else:
-        scores = scoring.search_scores(embeddings, samples, ks or (1, 2, 4, 8))
-    classes = len(set(samples.labels))
+        result = scoring.evaluate(run, data, ks=ks or (1, 2, 4, 8), progress=not quiet, **options)
     if as_json:
-        shared.echo_json(scores | {"samples": len(samples), "classes": classes})
-    else:
-        click.echo(f"{len(samples):,} samples of {classes:,} classes\n\n{score_table({run.name: scores})}")
+        shared.echo_json(result)
+        return
+    parts = [summary.what_was_evaluated(result), score_table(summary.named_scores(run.name, result))]
+    parts += summary.about_the_gain(result)
+    if result.get("worst_classes"):
+        table = summary.worst_classes(result)
+        parts.append(format_table(table[: _LISTED + 1], align="<>>>>"[: len(table[0])]))
+    if result.get("confusions"):
+        parts.append(format_table(summary.confusions(result)[: _LISTED + 1], align="<<>"))
+    click.echo("\n\n".join(parts))

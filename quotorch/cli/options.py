@@ -3,10 +3,10 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
@@ -14,11 +14,6 @@ from quotorch._errors import UserError
 from quotorch._table import printable
 from quotorch.training.options import TABLES, flag
 from quotorch.training.settings import OPTIONS, kind_of
-
-if TYPE_CHECKING:
-    from quotorch._machine import Machine
-    from quotorch.data import Samples
-    from quotorch.models.embedder import Embedder
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
@@ -128,28 +123,16 @@ labels_option: Any = topic_option(
 
 
 def reading_options(command: Command) -> Command:
+    command = topic_option(
+        TABLES,
+        "--id-column",
+        metavar="NAME",
+        help="The column of your own ids.  [default: one named id or the like; else an image's path, or the "
+        "row's number]",
+    )(command)
     for name in reversed(_COLUMN_OPTIONS):
         command = setting_option(name)(command)
     return labels_option(command)
-
-
-def reader(run: Path, options: dict[str, Any]) -> "partial[Samples]":
-    """Reads data as the `reading_options` say, which it takes out of `options`, or else as the run did."""
-    from quotorch.data import read_samples
-    from quotorch.data.samples import Columns
-    from quotorch.runs.folder import Run
-
-    columns = Columns.named_in({name: options.pop(name) for name in _COLUMN_OPTIONS})
-    return partial(read_samples, columns=columns, labels=options.pop("labels"), trained_on=Run(run).columns())
-
-
-def opened(run: Path, machine_choices: dict[str, Any], quiet: bool) -> tuple["Embedder", "Machine"]:
-    """A run's model, on the machine that the options choose."""
-    from quotorch._machine import choose_machine
-    from quotorch.runs.folder import load
-
-    machine = choose_machine(**machine_choices, progress=not quiet)
-    return load(run, device=machine.device), machine
 
 
 @contextlib.contextmanager
@@ -173,6 +156,19 @@ def echo_json(value: Any) -> None:
 def echo_line(text: str) -> None:
     """Print a line that holds a user's text, such as a file's name."""
     click.echo(printable(text))
+
+
+def is_row_name(name: str) -> bool:
+    return re.fullmatch(r"row \d+", name) is not None
+
+
+def item_name(name: str, its_id: str, most: int | None = 60) -> str:
+    """What to call a sample in a table: its path or text, or for a row of features its id."""
+    if is_row_name(name):
+        return f"id {its_id}"
+    return (
+        name if most is None or len(name) <= most else f"{name[: most // 2 - 2]}...{name[-most // 2 + 1 :]}"
+    )
 
 
 def check_suffix(option: str, path: Path, *suffixes: str) -> None:

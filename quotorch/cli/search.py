@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from quotorch._errors import UserError
 from quotorch._table import format_table
 from quotorch.cli import options as shared
 from quotorch.cli.options import COUNT, PATH
@@ -35,35 +34,34 @@ def search(
 ) -> None:
     """Find the samples of a gallery that are nearest to a query.
 
-    RUN is the folder that `train` wrote. GALLERY is any data that `train` reads, and each QUERY is an
-    image, a sentence for a run on text, or such data too. Neither needs labels.
+    RUN is the folder that `train` wrote. GALLERY is any data that `train` reads, or the index that `embed`
+    made of it. Each QUERY is an image, a sentence for a run on text, or such data too. None needs labels.
     """
-    from quotorch.search.exact import search_samples
-    from quotorch.search.picture import MOST_PICTURED, save_results
-    from quotorch.search.queries import read_query
+    from quotorch.search.index import Index
 
-    read = shared.reader(run, options)
-    model, machine = shared.opened(run, options, quiet)
-    asked = [read_query(query, model, read) for query in queries]
-    known = read(gallery, labelled=False)
     if picture is not None:
-        names = [name for samples in asked for name in samples.names]
         shared.check_suffix("--picture", picture, *shared.PICTURE_SUFFIXES)
-        if model.backbone is None or len(names) * min(count, len(known)) > MOST_PICTURED:
-            raise UserError(f"--picture draws images, and at most {MOST_PICTURED} results")
-        if picture.resolve() in {Path(name).resolve() for name in names + known.names}:
-            raise UserError(f"--picture is {picture}, which is one of the images: give another name")
-    results = search_samples(model, asked, known, count, machine)
+    index = Index(run, gallery, progress=not quiet, **options)
+    results = [result for query in queries for result in index.search(query, k=count)]
     if picture is not None:
-        save_results(results, picture)
+        index._draw(results, picture)
     if as_json:
         shared.echo_json({"results": results})
         return
     for result in results:
-        rows = [
-            (str(place), f"{match['distance']:.3f}", match["label"], match["path"])
-            for place, match in enumerate(result["matches"], 1)
-        ]
-        header = ("#", "distance", "label", "text" if known.is_text else "path")
-        shared.echo_line(result["query"])
-        click.echo(f"{format_table([header, *rows], align='>><<')}\n")
+        shared.echo_line(shared.item_name(result["query"], result["id"], most=None))
+        click.echo(f"{_table(result['matches'])}\n")
+
+
+def _table(matches: list[dict[str, Any]]) -> str:
+    """A row of features has no name, and an image's id is mostly the end of its path."""
+    columns = {"label": "label", "id": "id", "path": "item"}
+    if all(shared.is_row_name(one["path"]) for one in matches):
+        del columns["path"]
+    elif all(one["path"].endswith(one["id"]) for one in matches):
+        del columns["id"]
+    rows = [
+        [str(place), f"{one['distance']:.3f}", *(one[key] for key in columns)]
+        for place, one in enumerate(matches, 1)
+    ]
+    return format_table([["#", "distance", *columns.values()], *rows], align=">>" + "<" * len(columns))

@@ -1,6 +1,7 @@
 """NumPy's files: an .npz of features and labels, or an .npy of either."""
 
 import contextlib
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -33,6 +34,16 @@ def read_arrays(path: Path, labelled: bool) -> Samples:
     )
 
 
+def read_ids(path: Path, count: int) -> dict[str, list[str]]:
+    """The array `ids` as a note, if the file has one that can be read."""
+    try:
+        (ids,) = _load(path, ("ids", "id"))
+        return {} if ids is None else {"id": as_texts(ids, count, f"ids in {path}")}
+    except UserError as error:
+        warnings.warn(f"the rows are numbered, as their ids can't be read: {error}", stacklevel=1)
+        return {}
+
+
 def as_features(features: np.ndarray, source: object) -> torch.Tensor:
     """Rows of finite float32 numbers. `source` names them in an error."""
     if features.ndim != 2 or features.size == 0 or features.dtype.kind not in "fiub":
@@ -61,7 +72,7 @@ def naming_damage(path: Path) -> Iterator[None]:
     except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" in str(error):
             raise UserError(
-                f"{path} holds pickled objects, which are never loaded: save the labels as labels.astype(str)"
+                f"{path} holds pickled objects, which are never loaded: save them with .astype(str)"
             ) from error
         raise UserError(f"{path} is damaged: {error}") from error
 

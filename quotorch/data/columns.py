@@ -13,8 +13,9 @@ from quotorch.data.samples import PARTS, Columns, some_of
 
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "classid", "target", "intent", "y")
 TEXT_HEADERS = ("text", "sentence", "utterance", "query", "question", "content", "document")
+ROLE_HEADERS = ("isquery", "isgallery")  # as in open-metric-learning's tables
 _BOOKKEEPING = re.compile(
-    r"(id|idx|index|row|rowid|key|uuid|split|fold|unnamed\d*|(index)?level\d+|label(text|name|id))?"
+    r"(id|idx|index|row|rowid|key|uuid|split|fold|isquery|isgallery|unnamed\d*|(index)?level\d+|label(text|name|id))?"
 )
 _ID_WORDS = re.compile(
     r"(^|[ _-])(id|no|nr|num|number|index|idx)($|[ _.-])|(id|number|index)$", re.IGNORECASE
@@ -75,7 +76,7 @@ def choose_columns(head: Head, given: Columns, before: Columns, *, labelled: boo
         wanted = [name for name in (before.text, before.embedding, *before.features) if name]
         missing = [name for name in wanted if not head.places(name)]
         if not missing:
-            given = replace(before, label=given.label)
+            given = replace(before, label=given.label, id=given.id)
         elif len(missing) < len(wanted):
             raise UserError(f"{head.path} lacks columns that the run was trained on: {some_of(missing)}")
     if given.label is None and before.label is not None and head.places(before.label):
@@ -84,7 +85,10 @@ def choose_columns(head: Head, given: Columns, before: Columns, *, labelled: boo
         given = replace(given, label="label")
     chosen = _named_inputs(head, given)
     taken = {chosen.text, chosen.embedding, *chosen.features}
-    free = [place for place, name in enumerate(head.names) if name not in taken and any(head.cells[place])]
+    ids = given.id and head.names[head.find(given.id, "--id-column")]
+    free = [
+        place for place, name in enumerate(head.names) if name not in {*taken, ids} and any(head.cells[place])
+    ]
     label = _label(head, free, labelled) if given.label is None else head.find(given.label, "--label-column")
     if label is not None and head.names[label] in taken:
         raise UserError(
@@ -123,7 +127,7 @@ def _label(head: Head, free: list[int], labelled: bool) -> int | None:
         place
         for place in discrete
         if 2 * len(set(head.cells[place])) <= len(head.cells[place])
-        and key_of(head.names[place]) not in TEXT_HEADERS
+        and key_of(head.names[place]) not in (*TEXT_HEADERS, *ROLE_HEADERS)
         and not head.mostly(place, is_vector)
         and not set(map(key_of, head.cells[place])) <= {*PARTS["train"], *PARTS["test"]}
     ]
@@ -162,7 +166,7 @@ def _guessed_inputs(head: Head, free: list[int], before: Columns) -> Columns:
         unused = [
             place
             for place in sorted({*free, *empty} - {*numbers})
-            if key_of(head.names[place]) not in ("", "split")
+            if key_of(head.names[place]) not in ("", "id", "split", *ROLE_HEADERS)
         ]
         if unused:
             message = f"these columns of {head.path} are not taken as features: {head.listed(unused)}"

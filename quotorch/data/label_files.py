@@ -6,7 +6,8 @@ from quotorch._errors import UserError
 from quotorch.data.arrays import as_texts, load_npy
 from quotorch.data.cells import key_of, rows_of
 from quotorch.data.columns import LABEL_HEADERS
-from quotorch.data.samples import tidy
+from quotorch.data.notes import note_columns
+from quotorch.data.samples import Columns, tidy
 from quotorch.data.sheets import PARQUET_SUFFIXES, as_text, open_sheet
 
 
@@ -38,6 +39,17 @@ def read_labels(path: Path, count: int, column: str | None) -> list[str]:
     if not all(labels):
         raise UserError(f"{path} has no label for row {labels.index('')}")
     return [tidy(label) for label in labels]
+
+
+def read_notes(path: Path, count: int, columns: Columns) -> dict[str, list[str]]:
+    """What a table of labels says beside them, such as ids."""
+    if path.suffix.lower() not in (".csv", ".tsv", *PARQUET_SUFFIXES):
+        return {}
+    sheet = open_sheet(path, columns.names())
+    noted = note_columns(sheet.head, columns.id, [columns.label or ""]) if len(sheet.head.names) > 1 else {}
+    rows = [cells for _, cells in sheet.rows(list(noted.values()))] if noted else []
+    notes = {role: [tidy(as_text(cells[at])) for cells in rows] for at, role in enumerate(noted)}
+    return notes if len(rows) == count else {}
 
 
 def _column(path: Path, column: str | None) -> list[str]:

@@ -17,16 +17,37 @@ def samples_in_memory(pair: tuple[Any, ...]) -> Samples:
     """X is rows of numbers, or a list of texts or of image files. y has a label for each."""
     if len(pair) != 2:
         raise UserError(f"data is a tuple of {len(pair)}: give (X, y), or a path")
-    x, y = _as_array(pair[0], "X"), _as_array(pair[1], "y")
+    samples = samples_in_order(pair[0], pair[1], labelled=True)
+    is_images = samples.kind == "images"
+    return Samples.of_images(zip(samples.names, samples.labels, strict=True)) if is_images else samples
+
+
+def samples_in_order(inputs: Any, y: Any = None, ids: Any = None, *, labelled: bool = False) -> Samples:
+    x = _as_array(inputs, "X")
     if x.ndim == 0:
         raise UserError(
-            f"X is a {type(pair[0]).__name__}: give an array, or a list of texts or of image files"
+            f"X is a {type(inputs).__name__}: give an array, or a list of texts or of image files"
         )
-    if y.dtype == object and y.ndim:
-        for row, label in enumerate(y.flat):
-            if not isinstance(label, str | bytes | int | float | np.generic) or label != label:
-                raise UserError(f"label {row} of y is {label!r}: give an integer or a string")
-    labels = as_texts(y, len(x), "labels in y")
+    if x.ndim == 1 and x.dtype.kind in "fiu" and len(x) and y is None and not labelled:
+        x = x[None]  # one sample's features
+    labels = _as_names(y, len(x), "label", "y") if labelled or y is not None else [""] * len(x)
+    samples = _of_inputs(x, labels, tuple(map(str, getattr(inputs, "columns", ()))))
+    if ids is not None:
+        return replace(samples, notes={"id": _as_names(ids, len(x), "id", "ids")})
+    is_images = samples.kind == "images"
+    return replace(samples, notes={"id": [tidy(name) for name in samples.names]}) if is_images else samples
+
+
+def _as_names(values: Any, count: int, what: str, name: str) -> list[str]:
+    array = _as_array(values, name)
+    if array.dtype == object and array.ndim:
+        for row, value in enumerate(array.flat):
+            if not isinstance(value, str | bytes | int | float | np.generic) or value != value:
+                raise UserError(f"{what} {row} of {name} is {value!r}: give an integer or a string")
+    return as_texts(array, count, f"{what}s in {name}")
+
+
+def _of_inputs(x: np.ndarray, labels: list[str], names: tuple[str, ...]) -> Samples:
     if x.ndim == 1 and x.dtype.kind in "OUT" and len(x) and isinstance(x[0], str | os.PathLike):
         return _of_strings(x.tolist(), labels)
     if x.dtype == object:  # a data frame of several types, or a column of arrays
@@ -35,7 +56,6 @@ def samples_in_memory(pair: tuple[Any, ...]) -> Samples:
         except (ValueError, TypeError) as error:
             raise UserError(f"X must be rows of numbers, all of one length: {error}") from error
     samples = Samples([f"row {row}" for row in range(len(x))], labels, as_features(x, "X"))
-    names = tuple(map(str, getattr(pair[0], "columns", ())))
     return replace(samples, columns=Columns(features=names)) if len(set(names)) == x.shape[1] else samples
 
 
@@ -60,4 +80,4 @@ def _of_strings(items: list[Any], labels: list[str]) -> Samples:
         return Samples([tidy(text.strip()) for text in texts], labels, is_text=True)
     for missing in (path for path in texts if not os.path.isfile(path)):
         raise UserError(f"the image {missing} does not exist")
-    return Samples.of_images(zip(texts, labels, strict=True))
+    return Samples(texts, labels)

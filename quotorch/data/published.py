@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from quotorch._errors import UserError
+from quotorch.data.notes import relative_id
 from quotorch.data.samples import Samples
 
 Entry = tuple[Path, str, bool]  # an image, its label, and whether it is for training
@@ -23,7 +24,11 @@ def read_published(folder: Path, split: str) -> Samples | None:
                     raise UserError(f"{root} has {marker}, but its lists are incomplete: {error}") from error
                 if not entries:
                     raise UserError(f"{root} has no image in the {split} classes of its standard split")
-                return Samples.of_images(entry[:2] for entry in entries)
+                notes = {
+                    "id": [relative_id(image, folder) for image, _, _ in entries],
+                    "split": ["train" if trains else "test" for _, _, trains in entries],
+                }
+                return Samples.of_images((entry[:2] for entry in entries), notes)
     return None
 
 

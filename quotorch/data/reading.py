@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from quotorch._errors import UserError
-from quotorch.data.arrays import as_features, load_npy, read_arrays
-from quotorch.data.label_files import read_labels
+from quotorch.data.arrays import as_features, load_npy, read_arrays, read_ids
+from quotorch.data.label_files import read_labels, read_notes
+from quotorch.data.notes import relative_id
 from quotorch.data.published import read_published
 from quotorch.data.records import read_records
-from quotorch.data.samples import GUESSED, PARTS, Columns, Samples, is_image_name, some_of
+from quotorch.data.samples import GUESSED, PARTS, Columns, Samples, is_image_name, some_of, tidy
 from quotorch.data.sheets import PARQUET_SUFFIXES
 from quotorch.data.table import lists_images, read_table
 
@@ -28,12 +29,13 @@ def read_samples(
     columns: Columns = GUESSED,
     trained_on: Columns | None = None,
     labels: Path | None = None,
+    with_notes: bool = False,
 ) -> Samples:
     """Read any data that the commands take.
 
     If the data is divided into parts, `split` picks "train", "test" or "all". `columns` are those of a
     table that the user has named, and `trained_on` those that a run was trained on. `labels` is the file
-    that goes with an .npy.
+    that goes with an .npy. `with_notes` also reads ids and the like, which training has no use for.
     """
     path = path.expanduser()
     if not path.exists():
@@ -43,18 +45,22 @@ def read_samples(
         raise UserError(f"--labels goes with an .npy of features, and {path} is none: drop it")
     if suffix in TABLE_SUFFIXES:
         if columns.path or (not (columns.names_inputs() or before.names_inputs()) and lists_images(path)):
-            return read_table(path, split, labelled, columns, before)
-        return read_records(path, split, labelled, columns, before)
-    if (replace(columns, label=None) if labels else columns).names():
+            return read_table(path, split, labelled, columns, before, with_notes=with_notes)
+        return read_records(path, split, labelled, columns, before, with_notes=with_notes)
+    if (replace(columns, label=None, id=None) if labels else columns).names():
         raise UserError(f"{path} is no table, so it has no columns to name: drop the option")
     if path.is_dir():
         return read_published(path, split) or read_folder(path, split, labelled)
     if suffix == ".npz":
-        return read_arrays(path, labelled)
+        samples = read_arrays(path, labelled)
+        return replace(samples, notes=read_ids(path, len(samples))) if with_notes else samples
     if suffix == ".npy":
-        return read_npy(path, labels and labels.expanduser(), labelled, columns.label)
+        labels = labels and labels.expanduser()
+        samples = read_npy(path, labels, labelled, columns.label)
+        notes = read_notes(labels, len(samples), columns) if labels and with_notes else {}
+        return replace(samples, notes=notes)
     if is_image_name(path.name) and not labelled:
-        return Samples([str(path)], [""])
+        return Samples([str(path)], [""], notes={"id": [tidy(path.name)]})
     raise UserError(f"cannot read {path}: give a folder of class folders, or a .csv, .parquet, .npz or .npy")
 
 
@@ -87,7 +93,7 @@ def unwrapped(folder: Path) -> Path:
 
 
 def read_folder(folder: Path, split: str, labelled: bool) -> Samples:
-    images, others = [], []
+    images, others, top = [], [], folder
     roots = _parts_of(folder, split)
     for root in roots:
         for path in _files(root, ()):
@@ -120,7 +126,11 @@ def read_folder(folder: Path, split: str, labelled: bool) -> Samples:
         )
     if loose:
         warnings.warn(f"skipped, as in no class folder: {some_of(loose)}", stacklevel=1)
-    return Samples.of_images(pair for pair in images if pair[1] != outermost or not labelled)
+    kept = [pair for pair in images if pair[1] != outermost or not labelled]
+    notes = {"id": [relative_id(path, top) for path, _ in kept]}
+    if len(roots) > 1:
+        notes["split"] = [path.parts[len(roots[0].parts) - 1] for path, _ in kept]
+    return Samples.of_images(kept, notes)
 
 
 def _parts_of(folder: Path, split: str) -> list[Path]:

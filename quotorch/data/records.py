@@ -1,6 +1,7 @@
 """A table whose rows are the samples themselves: text, an embedding, or columns of numbers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from quotorch._errors import UserError
 from quotorch.data.cells import key_of
 from quotorch.data.columns import TRUTHS, choose_columns, entries_of
+from quotorch.data.notes import note_columns, numbered
 from quotorch.data.samples import PARTS, Columns, Samples, some_of, tidy, warn_of_near_twins
 from quotorch.data.sheets import Sheet, as_text, open_sheet
 
@@ -25,6 +27,8 @@ def read_records(
     given: Columns,
     before: Columns,
     check_size: SizeCheck | None = None,
+    *,
+    with_notes: bool = False,
 ) -> Samples:
     sheet = open_sheet(path, [*given.names(), *before.names()])
     head, columns = sheet.head, choose_columns(sheet.head, given, before, labelled=labelled)
@@ -34,6 +38,8 @@ def read_records(
         "split": next((name for name in head.names if key_of(name) == "split"), None),
     }
     beside = {role: name for role, name in extras.items() if name is not None}
+    if with_notes:
+        beside |= {role: head.names[at] for role, at in note_columns(head, given.id, columns.names()).items()}
     values: list[Any] = []
     others: dict[str, list[str]] = {role: [] for role in beside}
     for where, cells in sheet.rows([head.find(name, "reading") for name in (*inputs, *beside.values())]):
@@ -57,6 +63,9 @@ def read_records(
     else:
         names = [f"row {row}" for row in range(len(values))]
         samples = Samples(names, labels, torch.from_numpy(np.stack(values)), columns=columns)
+    if with_notes:
+        notes = {role: cells for role, cells in others.items() if role != "label"}
+        samples = replace(samples, notes=notes | numbered(len(samples)))
     if labelled and not given.features and not before.features:
         _refuse_copies_of_the_label(samples, path)
     if labelled:

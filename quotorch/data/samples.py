@@ -6,7 +6,7 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -60,6 +60,7 @@ class Columns:
     text: str | None = None
     embedding: str | None = None
     features: tuple[str, ...] = ()
+    id: str | None = None
 
     @classmethod
     def named_in(cls, settings: Mapping[str, Any]) -> "Columns":
@@ -72,10 +73,10 @@ class Columns:
             raise UserError(
                 "give only one of --text-column, --embedding-column, --feature-columns and --path-column"
             )
-        return cls(label, path, text, embedding, features)
+        return cls(label, path, text, embedding, features, settings.get("id_column"))
 
     def names(self) -> list[str]:
-        return [name for name in (self.label, self.path, self.text, self.embedding, *self.features) if name]
+        return list(filter(None, (self.label, self.path, self.text, self.embedding, *self.features, self.id)))
 
     def names_inputs(self) -> bool:
         """Whether it names columns that hold the samples themselves, and not their files."""
@@ -93,17 +94,21 @@ class Samples:
     groups: list[str] | None = None  # each sample's ready-made group
     is_text: bool = False
     columns: Columns | None = None  # those of the table that it was read from
+    notes: Mapping[str, list[str]] = field(default_factory=dict)  # more about each sample: see notes.py
 
     @property
     def kind(self) -> Literal["images", "text", "features"]:
         return "text" if self.is_text else "images" if self.features is None else "features"
 
     @classmethod
-    def of_images(cls, labelled: Iterable[tuple[Path | str, str]]) -> "Samples":
+    def of_images(
+        cls, labelled: Iterable[tuple[Path | str, str]], notes: Mapping[str, list[str]] | None = None
+    ) -> "Samples":
         """The images are sorted, so that a folder and a table of the same images train alike."""
         pairs = [(str(path), tidy(label)) for path, label in labelled]
-        pairs.sort(key=lambda pair: (pair[1], tidy(pair[0]).casefold(), pair[0]))
-        return cls([path for path, _ in pairs], [label for _, label in pairs])
+        keys = [(label, tidy(path).casefold(), path) for path, label in pairs]
+        samples = cls([path for path, _ in pairs], [label for _, label in pairs], notes=notes or {})
+        return samples.take(torch.tensor(sorted(range(len(keys)), key=keys.__getitem__), dtype=torch.long))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -113,9 +118,13 @@ class Samples:
             return [column[row] for row in rows.tolist()]
 
         features = None if self.features is None else self.features[rows]
-        groups = self.groups and picked(self.groups)
         return replace(
-            self, names=picked(self.names), labels=picked(self.labels), features=features, groups=groups
+            self,
+            names=picked(self.names),
+            labels=picked(self.labels),
+            features=features,
+            groups=self.groups and picked(self.groups),
+            notes={name: picked(column) for name, column in self.notes.items()},
         )
 
     def without_features(self) -> "Samples":

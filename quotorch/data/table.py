@@ -7,7 +7,8 @@ from pathlib import Path
 
 from quotorch._errors import UserError
 from quotorch.data.cells import HEAD_ROWS, Row, heads_of, key_of, rows_of
-from quotorch.data.columns import Head
+from quotorch.data.columns import ROLE_HEADERS, Head
+from quotorch.data.notes import merged, note_columns, relative_id
 from quotorch.data.samples import (
     GUESSED,
     PARTS,
@@ -21,6 +22,7 @@ from quotorch.data.samples import (
 from quotorch.data.sheets import PARQUET_SUFFIXES, as_text, open_sheet
 
 _LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "classid", "target")
+_NO_LABELS = ("", "split", *ROLE_HEADERS)
 _PATH_HEADERS = ("path", "filepath", "imagepath", "file", "filename", "image")
 
 
@@ -37,10 +39,16 @@ def lists_images(path: Path, *, on_disk: bool = True) -> bool:
 
 
 def read_table(
-    path: Path, split: str, labelled: bool, given: Columns = GUESSED, before: Columns = GUESSED
+    path: Path,
+    split: str,
+    labelled: bool,
+    given: Columns = GUESSED,
+    before: Columns = GUESSED,
+    *,
+    with_notes: bool = False,
 ) -> Samples:
     header, rows = _header_and_rows(path, [*given.names(), *before.names()])
-    head = Head(path, header, [])
+    head = Head(path, header, [[_cell(row, at) for _, row in rows[:HEAD_ROWS]] for at in range(len(header))])
     known = [name if name and head.places(name) else None for name in (before.path, before.label)]
     columns = Columns(path=given.path or known[0], label=given.label or known[1])
     where = head.find(columns.path, "--path-column") if columns.path else _path_column(path, header, rows)
@@ -48,8 +56,9 @@ def read_table(
         which: int | None = head.find(columns.label, "--label-column")
     else:
         which = _label_column(path, header, rows, where, labelled)
+    noted = note_columns(head, given.id, [_cell(header, where), _cell(header, which)]) if with_notes else {}
     labels: dict[Path, str] = {}
-    missing = []
+    listed, missing = [], []
     for line, cells in _rows_of_part(path, header, rows, split):
         if cells == header:
             continue
@@ -65,13 +74,19 @@ def read_table(
             missing.append(f"{name} (line {line})")
         elif labels.setdefault(image, label) != label:
             raise UserError(f"{path}, line {line}: {name} is labelled both {labels[image]!r} and {label!r}")
+        elif with_notes:
+            own = {role: tidy(_cell(cells, place)) for role, place in noted.items()}
+            listed.append((image, {"id": relative_id(image, path.parent)} | own))
     if missing:
         raise UserError(
             f"{path} names images that don't exist: {some_of(missing)}. Paths start at its folder"
             + (". To read its other columns, name them: see --help" if len(header) > 2 else "")
         )
     warn_of_near_twins(path, set(labels.values()))
-    return Samples.of_images(labels.items())
+    if not with_notes:
+        return Samples.of_images(labels.items())
+    images, notes = merged(listed)
+    return Samples.of_images([(image, labels[image]) for image in images], notes)
 
 
 def _is_parquet(path: Path) -> bool:
@@ -149,7 +164,9 @@ def _label_column(path: Path, header: list[str], rows: list[Row], where: int, la
             return named[0]
     filled = {column for _, cells in rows for column, cell in enumerate(cells) if cell} - {where}
     if header and len(filled) > 1:  # row numbers have no header
-        filled = {column for column in filled if key_of(_cell(header, column)) not in ("", "split")}
+        filled = {column for column in filled if key_of(_cell(header, column)) not in _NO_LABELS}
+    if len(filled) > 1:
+        filled = {column for column in filled if key_of(_cell(header, column)) != "id"}
     if len(filled) != 1 and labelled:
         raise UserError(
             f"{path} has {len(filled)} columns beside its paths: head the one of the classes “label”"

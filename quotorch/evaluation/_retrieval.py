@@ -84,15 +84,20 @@ def score_queries(
     largest_k: int = 8,
     gallery: Embeddings | None = None,
     gallery_labels: Labels | None = None,
+    in_gallery: Tensor | None = None,
 ) -> QueryScores:
+    """`in_gallery` marks the queries that the gallery holds too, and that must not find themselves."""
     task = _Task(embeddings, labels, gallery, gallery_labels)
-    classmates = task.classmates()
+    classmates = task.classmates() - (0 if in_gallery is None else in_gallery.long())
     if not classmates.any():
         raise ValueError("no query has a reference of its own class, so there is nothing to retrieve")
-    depth = min(max(largest_k, int(classmates.max())), task.references)
+    depth = min(max(largest_k, int(classmates.max())) + (in_gallery is not None), task.references)
     ranks = torch.arange(1, depth + 1, dtype=torch.float64)
     per_query = torch.zeros(len(classmates), 3, dtype=torch.float64)
     for rows, hits in task.hits(depth):
+        if in_gallery is not None:  # such a query's first hit is itself, so the later ranks move up
+            later = torch.nn.functional.pad(hits[:, 1:], (0, 1))
+            hits = torch.where(in_gallery[rows, None] & (hits.cumsum(1) > 0), later, hits)
         r = classmates[rows].clamp_min(1)
         counted = hits & (ranks <= r[:, None])
         first_hit = torch.where(hits, ranks, torch.inf).amin(1)

@@ -15,6 +15,7 @@ from quotorch.data.samples import Columns
 from quotorch.models.backbones import Backbone, build_backbone
 from quotorch.models.embedder import Embedder
 from quotorch.runs import storage
+from quotorch.runs.calibration import Calibration
 from quotorch.runs.formats import FORMAT_VERSION, Description, StoredPlan, Summary, Ticket, Versioned
 
 Format = TypeVar("Format", bound=Versioned)
@@ -28,13 +29,17 @@ class Run:
         self.description = self.folder / "run.json"
         self.checkpoint = self.folder / "checkpoint.safetensors"
         self.weights = self.folder / "model.safetensors"
+        self.calibration = self.folder / "calibration.safetensors"  # only a run that held data out has one
         self.report = self.folder / "report.html"
         self.scores = self.folder / "scores.json"
         self.ticket = self.folder / ".job.json"  # there while a server trains for this folder
 
     def finished_files(self) -> list[Path]:
         """The files of a finished run, in the order in which they must be written."""
-        return [self.plan, self.description, self.weights, self.report, self.scores]
+        return [self.plan, self.description, self.weights, self.calibration, self.report, self.scores]
+
+    def optional_files(self) -> list[Path]:
+        return [self.plan, self.calibration]
 
     def state(self) -> Literal["new", "begun", "unfinished", "finished"]:
         """A "begun" run has settings, but no checkpoint or weights, and so may be overwritten."""
@@ -93,8 +98,12 @@ class Run:
     def record(self, description: Description) -> None:
         storage.write_json(self.description, description)
 
-    def finish(self, model: Embedder, report: str, summary: Summary) -> None:
+    def keep(self, model: Embedder, calibration: Calibration | None) -> None:
         storage.write_tensors(self.weights, model.state_dict())
+        if calibration is not None:
+            calibration.write(self.calibration)
+
+    def finish(self, report: str, summary: Summary) -> None:
         storage.write_bytes(self.report, report.encode(errors="replace"))
         storage.write_json(self.scores, summary)
         self.checkpoint.unlink(missing_ok=True)

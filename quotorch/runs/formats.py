@@ -86,6 +86,13 @@ class CheckpointNotes(BaseModel):
     picks: list[Pick] = []
 
 
+class CalibrationNotes(BaseModel):
+    """What calibration.safetensors holds beside its tensors."""
+
+    held_out: Literal["classes", "samples"]
+    trained_on: int = Field(ge=1)  # how many samples the saved model has seen
+
+
 class Ticket(BaseModel):
     """.job.json: the job on a server whose files this folder is waiting for."""
 

@@ -2,21 +2,17 @@
 
 import base64
 import io
-import textwrap
-from pathlib import Path
 from typing import Any
 
-import jinja2
 import torch
 from matplotlib import colormaps, colors
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from PIL import Image, ImageOps
 from torch import Tensor
 
 from quotorch.data import Samples
-from quotorch.data.images import open_image
 from quotorch.runs.formats import Summary
+from quotorch.runs.pages import card, render, spread
 from quotorch.runs.scores import score_rows
 from quotorch.runs.summary import named_scores, verdict, what_was_scored
 
@@ -34,8 +30,8 @@ def render_report(
 ) -> str:
     """`held` are the samples that were scored, and `embeddings` are theirs."""
     tsne, legend = _tsne(embeddings, held.labels)
-    template = (Path(__file__).parent / "report.html").read_text(encoding="utf-8")
-    return jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
+    return render(
+        "runs/report.html",
         name=name,
         scored=what_was_scored(summary),
         table=score_rows(named_scores(summary)),
@@ -102,11 +98,11 @@ def _tsne(embeddings: Tensor, labels: list[str]) -> tuple[str | None, dict[str, 
     from sklearn.manifold import TSNE
 
     classes = sorted(set(labels))
-    shown = [classes[index] for index in _spread(len(classes), _MAP_CLASSES)]
+    shown = [classes[index] for index in spread(len(classes), _MAP_CLASSES)]
     palette = [colors.to_hex(colormaps["tab20"](2 * index % 20 + index // 10)) for index in range(len(shown))]
     legend = dict(zip(shown, palette, strict=True))
     rows = [row for row, label in enumerate(labels) if label in legend]
-    rows = [rows[index] for index in _spread(len(rows), _MAP_POINTS)]
+    rows = [rows[index] for index in spread(len(rows), _MAP_POINTS)]
     if len(embeddings[rows].unique(dim=0)) < 3:
         return None, {}
     tsne = TSNE(perplexity=min(30, (len(rows) - 1) / 3), max_iter=500, random_state=0)
@@ -120,23 +116,17 @@ def _tsne(embeddings: Tensor, labels: list[str]) -> tuple[str | None, dict[str, 
 
 def _searches(embeddings: Tensor, held: Samples) -> list[list[dict[str, Any]]]:
     """Evenly spread queries, each followed by its neighbours."""
-    names, labels, images = held.names, held.labels, held.kind == "images"
-    queries = _spread(len(names), _QUERIES)
+    names, labels = held.names, held.labels
+    queries = spread(len(names), _QUERIES)
     distances = torch.cdist(embeddings[queries].double(), embeddings.double())
     found = distances.topk(min(_NEIGHBOURS + 1, len(names)), largest=False).indices.tolist()
 
-    def card(row: int, query: int) -> dict[str, Any]:
+    def shown(row: int, query: int) -> dict[str, Any]:
         kind = "query" if row == query else "hit" if labels[row] == labels[query] else "miss"
-        image = _thumbnail(names[row]) if images else None
-        return {
-            "kind": kind,
-            "label": labels[row],
-            "name": textwrap.shorten(names[row], 200) if held.is_text else Path(names[row]).name,
-            "image": image,
-        }
+        return card(kind, names[row], labels[row], is_image=held.kind == "images")
 
     return [
-        [card(row, query) for row in [query, *[row for row in rows if row != query][:_NEIGHBOURS]]]
+        [shown(row, query) for row in [query, *[row for row in rows if row != query][:_NEIGHBOURS]]]
         for query, rows in zip(queries, found, strict=True)
     ]
 
@@ -151,18 +141,6 @@ def _weights(omega: Tensor | None) -> dict[str, Any] | None:
     )
     axes.set(xlabel="the other class", ylabel="the query's class")
     return {"image": _png(figure), "classes": len(omega)}
-
-
-def _spread(count: int, most: int) -> list[int]:
-    return [(2 * index + 1) * count // (2 * min(count, most)) for index in range(min(count, most))]
-
-
-def _thumbnail(path: str) -> str:
-    file = io.BytesIO()
-    ImageOps.pad(open_image(path, least=240), (120, 120), Image.Resampling.BICUBIC, "white").save(
-        file, "JPEG"
-    )
-    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def _png(figure: Figure) -> str:

@@ -13,9 +13,12 @@ Scores = dict[str, Any]
 
 def retrieval_scores(embeddings: Tensor, labels: Any, ks: tuple[int, ...] = (1, 2, 4, 8)) -> Scores:
     try:
-        scores = evaluation.retrieval(embeddings, labels, ks=ks)
+        return as_stored(evaluation.retrieval(embeddings, labels, ks=ks))
     except ValueError as error:
         raise UserError(str(error)) from error
+
+
+def as_stored(scores: evaluation.RetrievalScores) -> Scores:
     recall = {str(k): value for k, value in scores.recall.items()}
     return {"recall": recall, "map_at_r": scores.map_at_r, "r_precision": scores.r_precision}
 

@@ -1,1 +1,7 @@
-"""A trained model at work: embedding data, searching it and scoring the searches."""
+"""A trained model at work: an index to search and classify with, its scores, and an audit of its data."""
+
+from quotorch.search.auditing import audit
+from quotorch.search.index import Index
+from quotorch.search.scoring import evaluate
+
+__all__ = ["Index", "audit", "evaluate"]

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from quotorch._errors import UserError
 from quotorch._machine import Machine
@@ -9,24 +10,43 @@ from quotorch.data import Samples
 from quotorch.models.embedder import Embedder
 from quotorch.models.features import features_of
 
+_ROWS_AT_ONCE = 8192
+
+
+def embed_samples(model: Embedder, samples: Samples, machine: Machine) -> Tensor:
+    """The embeddings, on the CPU."""
+    return embed_features(model, features_for(model, samples, machine), machine)
+
 
 @torch.no_grad()
-def embed_samples(model: Embedder, samples: Samples, machine: Machine) -> Tensor:
-    """The embeddings, on the CPU. The backbone's features come from the cache where they can."""
+def features_for(model: Embedder, samples: Samples, machine: Machine) -> Tensor:
+    """What the model's head takes. A network's features come from the cache where they can."""
     features, width = samples.features, model.architecture.features
     if model.backbone is not None:
         if samples.kind != "images":
             raise UserError("this run embeds images: give a folder, a .csv or an image, not an .npz or text")
         model.backbone.precision = machine.precision
-        features = features_of(model.backbone, samples.names, machine)
-    elif model.text is not None and samples.kind == "text":
-        features = model.text.features(samples.names, machine.device, progress=machine.progress)
-    elif model.text is not None:
+        return features_of(model.backbone, samples.names, machine)
+    if model.text is not None and samples.kind == "text":
+        return model.text.features(samples.names, machine.device, progress=machine.progress)
+    if model.text is not None:
         raise UserError(
             "this run embeds text: give a table with a column of it, and name that with --text-column"
         )
-    elif features is None or features.shape[1] != width:
+    if features is None or features.shape[1] != width:
         raise UserError(
             f"this run was trained on features: give an .npz, an .npy or a table with {width} a row"
         )
-    return torch.cat([model.head(part.to(machine.device)).cpu() for part in features.split(8192)])
+    return features
+
+
+@torch.no_grad()
+def embed_features(model: Embedder, features: Tensor, machine: Machine) -> Tensor:
+    embeddings = torch.empty(len(features), model.architecture.dim)
+    with tqdm(
+        total=len(features), desc="embedding", unit="row", disable=not machine.progress, delay=1
+    ) as bar:
+        for target, part in zip(embeddings.split(_ROWS_AT_ONCE), features.split(_ROWS_AT_ONCE), strict=True):
+            target.copy_(model.head(part.to(machine.device)))
+            bar.update(len(part))
+    return embeddings

@@ -17,7 +17,7 @@ MOST_PICTURED = 200
 
 
 def save_results(results: Sequence[dict[str, Any]], path: Path) -> None:
-    """Draw a row for each result of `search_samples`."""
+    """Draw a row for each result of `Index.search`."""
     rows = [
         [(one["query"], _caption("query", Path(one["query"]).name)), *map(_panel, one["matches"])]
         for one in results

@@ -1,37 +1,193 @@
-"""Scoring a trained model on labelled data."""
+"""Scoring a trained model on labelled data, beside the features that it started from."""
 
+import contextlib
 import dataclasses
 import warnings
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.functional import normalize
+from tqdm import tqdm
 
 from quotorch import evaluation
+from quotorch._checks import check_count
+from quotorch._errors import UserError
 from quotorch.data import Samples
-from quotorch.models.embedder import Embedder
-from quotorch.runs.folder import Run
-from quotorch.runs.scores import Scores, few_shot_scores, retrieval_scores
+from quotorch.data.groups import in_groups
+from quotorch.data.notes import in_role
+from quotorch.evaluation._gain import gain_interval
+from quotorch.evaluation._retrieval import QueryScores
+from quotorch.runs.scores import Scores, as_stored, few_shot_scores
+from quotorch.search.opened import Data, Embedded, Location, OpenRun
+from quotorch.search.trial import Trial
+
+_NOTICEABLE = 0.001  # the smallest difference that the tables show
 
 
-def warn_if_trained_on(run: Run, samples: Samples) -> None:
-    readings = (samples, dataclasses.replace(samples, groups=None))
-    if run.describe().data_fingerprint in {one.paired().fingerprint() for one in readings}:
+def evaluate(
+    run: Location,
+    queries: Data,
+    *,
+    gallery: Data | None = None,
+    ks: Iterable[int] = (1, 2, 4, 8),
+    clustering: bool = True,
+    report: Location | None = None,
+    split: str = "test",
+    labels: Location | None = None,
+    gallery_labels: Location | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Score a run's searches on labelled data, as `quotorch evaluate` does.
+
+    Args:
+        run: The folder that `train` wrote.
+        queries: Whatever the commands read, or `(X, y)` or `(X, y, ids)` in memory. A table with the columns
+            `is_query` and `is_gallery` holds its own gallery.
+        gallery: The data that the queries search, or an index of it. By default they search each other.
+        ks: The values of K for Recall@K.
+        clustering: Whether to score k-means on the queries too, which is slow with many classes.
+        report: An `.html` file to write the scores and some mistakes into.
+        split: Which part of divided queries to read: `"train"`, `"test"` or `"all"`.
+        labels: The file of labels for queries in an `.npy`.
+        gallery_labels: The file of labels for a gallery in an `.npy`.
+        **options: Where to compute, and a table's columns, as for `Index`.
+
+    Returns:
+        What `quotorch evaluate --json` prints.
+    """
+    ks = list(ks)
+    for k in ks:
+        check_count("each of ks", k)
+    opened = OpenRun(run, options)
+    page = None if report is None else _page_path(report, opened)
+    asked, known = _read(opened, queries, gallery, split, labels, gallery_labels)
+    trial = Trial.of(
+        asked.items, None if known is None else known.items, by_file=opened.model.backbone is not None
+    )
+    spaces = [(asked.items.vectors, None if known is None else known.items.vectors)]
+    raw = _untrained(opened, asked, known)
+    if raw is not None:
+        spaces.append((normalize(raw[0]), None if raw[1] is None else normalize(raw[1])))
+    scored, tables = [], []
+    with tqdm(
+        total=len(spaces) * (1 + clustering), desc="scoring", disable=not opened.machine.progress, delay=1
+    ) as bar:
+        for space in spaces:
+            scored.append(trial.score(*space, max(ks, default=1)))
+            tables.append(as_stored(scored[-1].averaged(ks)))
+            bar.update()
+            if clustering:
+                tables[-1] |= dataclasses.asdict(evaluation.clustering(space[0], asked.items.labels))
+                bar.update()
+    result = tables[0] | trial.counts() | {"untrained": None, "gain": None}
+    if raw is not None:
+        result |= {"untrained": tables[1], "gain": _gain(*scored, fixed_gallery=known is not None)}
+        result |= _unscaled(trial, raw, tables[1]["map_at_r"])
+    result |= {"worst_classes": trial.worst_classes(*scored), "confusions": trial.confusions()}
+    if page is not None:
+        from quotorch.search.pages import write_evaluation
+
+        write_evaluation(page, opened, result, trial)
+    return result
+
+
+def evaluate_episodes(
+    run: Location, data: Data, given: dict[str, int], split: str, labels: Location | None, **options: Any
+) -> Scores:
+    """The accuracy on few-shot episodes. `given` holds some of ways, shots, queries and episodes."""
+    opened = OpenRun(run, options)
+    asked = opened.embed(opened.read(data, labelled=True, split=split, labels=labels))
+    _warn_if_trained_on(opened, asked.samples)
+    sizes, shots = torch.tensor(list(Counter(asked.items.labels).values())), given.get("shots", 1)
+    usual = {"ways": 5, "shots": shots, "queries": max(1, min(5, int(sizes.min()) - shots)), "episodes": 2000}
+    vectors, classes = asked.items.vectors.to(opened.machine.device), asked.items.labels
+    scores = few_shot_scores(vectors, classes, opened.model.comparer, **usual | given)
+    raw = _untrained(opened, asked, None)
+    untrained = raw and few_shot_scores(normalize(raw[0]), classes, **usual | given)
+    return scores | {"samples": len(classes), "classes": len(sizes), "untrained": untrained}
+
+
+def _read(
+    opened: OpenRun,
+    queries: Data,
+    gallery: Data | None,
+    split: str,
+    labels: Location | None,
+    gallery_labels: Location | None,
+) -> tuple[Embedded, Embedded | None]:
+    if gallery is None and gallery_labels is not None:
+        raise UserError("--gallery-labels needs --gallery")
+    columns = None if gallery is None or labels else opened.columns_for(queries)
+    asked = opened.read(queries, labelled=True, split=split, labels=labels, columns=columns)
+    known = None
+    if gallery is not None:
+        columns = None if gallery_labels else opened.columns_for(gallery)
+        known = opened.read(gallery, labelled=True, labels=gallery_labels, columns=columns)
+    elif isinstance(asked, Samples) and {"isquery", "isgallery"} & set(asked.notes):
+        known, gallery = asked, queries
+    if isinstance(asked, Samples):
+        _warn_if_trained_on(opened, asked)
+        asked = in_role(asked, "query", queries)
+    if isinstance(known, Samples):
+        known = in_role(known, "gallery", gallery)
+    return opened.embed(asked), None if known is None else opened.embed(known)
+
+
+def _warn_if_trained_on(opened: OpenRun, samples: Samples | None) -> None:
+    if samples is None:
+        return
+    description = opened.run.describe()
+    readings = [samples, dataclasses.replace(samples, groups=None)]
+    if description.settings.get("grouped"):
+        with contextlib.suppress(UserError):
+            readings.append(in_groups(samples))
+    if description.data_fingerprint in {one.paired().fingerprint() for one in readings}:
         warnings.warn("this is the data that the run was trained on, so the scores flatter it", stacklevel=1)
 
 
-def search_scores(embeddings: Tensor, samples: Samples, ks: tuple[int, ...]) -> Scores:
-    """Each sample searches all the others, and k-means clusters them."""
-    scores = retrieval_scores(embeddings, samples.labels, ks)
-    clusters = evaluation.clustering(embeddings, samples.labels)
-    if lone := int((samples.codes().bincount() == 1).sum()):
-        warnings.warn(
-            f"{lone} classes have one sample, which is searched for but never a query", stacklevel=1
-        )
-    return scores | {"nmi": clusters.nmi, "f1": clusters.f1}
+def _untrained(
+    opened: OpenRun, asked: Embedded, known: Embedded | None
+) -> tuple[Tensor, Tensor | None] | None:
+    reason = "an index holds none: give the data itself"
+    try:
+        if asked.samples is not None and (known is None or known.samples is not None):
+            features = opened.untrained_features(asked)
+            assert features is not None
+            return features, None if known is None else opened.untrained_features(known)
+    except UserError as error:
+        reason = str(error)
+    warnings.warn(f"the untrained features are not scored, as {reason}", stacklevel=1)
+    return None
 
 
-def episode_scores(model: Embedder, embeddings: Tensor, samples: Samples, given: dict[str, int]) -> Scores:
-    """The accuracy on few-shot episodes. `given` holds some of ways, shots, queries and episodes."""
-    shots = given.get("shots", 1)
-    queries = max(1, min(5, int(samples.codes().bincount().min()) - shots))
-    usual = {"ways": 5, "shots": shots, "queries": queries, "episodes": 2000}
-    return few_shot_scores(embeddings, samples.labels, model.comparer, **usual | given)
+def _gain(trained: QueryScores, untrained: QueryScores, *, fixed_gallery: bool) -> dict[str, list[float]]:
+    gains = {
+        "map_at_r": trained.average_precision - untrained.average_precision,
+        "recall_at_1": (trained.first_hit == 1).double() - (untrained.first_hit == 1).double(),
+    }
+    return {
+        name: list(gain_interval(each, trained.codes, new_classes=False, fixed_gallery=fixed_gallery))
+        for name, each in gains.items()
+    }
+
+
+def _unscaled(trial: Trial, raw: tuple[Tensor, Tensor | None], scaled: float) -> dict[str, float]:
+    """The untrained features' MAP@R as they are, if scaling them to length one made it worse."""
+    lengths = raw[0].norm(dim=1)
+    if float(lengths.max()) < 1.01 * float(lengths.min()):
+        return {}
+    unscaled = float(trial.score(*raw, 1).average_precision.mean())
+    return {"unscaled_map_at_r": unscaled} if unscaled > scaled + _NOTICEABLE else {}
+
+
+def _page_path(report: Location, opened: OpenRun) -> Path:
+    path = Path(report).expanduser()
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise UserError(f"--report is {path}: give a file whose name ends in .html")
+    if path.resolve() == opened.run.report.resolve():
+        raise UserError(f"--report is {path}, which is the training's report: give another name")
+    return path

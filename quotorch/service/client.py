@@ -211,7 +211,7 @@ def _fetch(server: Server, job: str, run: Run) -> None:
         try:
             with zipfile.ZipFile(file) as model:
                 for path in run.finished_files():  # by our names, whatever else the archive holds
-                    if path != run.plan or path.name in model.namelist():  # an older server sends no plan
+                    if path not in run.optional_files() or path.name in model.namelist():
                         storage.write_bytes(path, model.read(path.name))
         except (zipfile.BadZipFile, KeyError) as error:
             raise UnreachableError(f"the model from {server.url} is damaged: {error}") from error

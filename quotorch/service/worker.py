@@ -47,9 +47,7 @@ def work_on(job: Job, store: Store, machine: dict[str, Any]) -> None:
             watch=watch,
         )
         with storage.replacing(files.model) as scratch, zipfile.ZipFile(scratch, "w") as model:
-            for path in filter(
-                Path.exists, run.finished_files()
-            ):  # a job of an older server has no plan.json
+            for path in filter(Path.exists, run.finished_files()):
                 model.write(path, path.name)
     except Exception as error:
         traceback.print_exc()

@@ -30,7 +30,7 @@ MOVED = {
     "report": ["runs.report"],
     "run": ["runs.folder"],
     "scoring": ["runs.scores"],
-    "search": ["search.exact", "search.embedding", "search.picture"],
+    "search": ["search.embedding", "search.picture"],
     "storage": ["runs.storage"],
     "summary": ["runs.summary"],
 }

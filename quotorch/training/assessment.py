@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
 from quotorch.metric.splits import MOST_SCORED, some_rows, split
+from quotorch.runs.calibration import Calibration
 from quotorch.runs.formats import Part, Pick, Summary
 from quotorch.training.task import Task
 
@@ -23,6 +24,7 @@ class Outcome:
     summary: Summary
     embeddings: Tensor  # of the held-out rows, before any refit
     class_weights: Tensor | None = None
+    calibration: Calibration | None = None
 
 
 def precisions_of(embeddings: Tensor, codes: Tensor) -> Tensor:

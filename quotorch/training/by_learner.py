@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quotorch.data.holdout import Holdout
 from quotorch.metric.choosing import USUAL_ITERATIONS, Search, Trial
 from quotorch.metric.projection import Projection
+from quotorch.metric.splits import split
 from quotorch.training.assessment import Outcome, precisions_of, summarize
+from quotorch.training.calibrating import calibration_of, measure_flattery
 from quotorch.training.task import Task, Watch
 
 
@@ -53,9 +56,18 @@ def train_by_learner(task: Task, watch: Watch) -> Outcome:
         chosen=dataclasses.asdict(recipe),
         trials=[trial.as_dict() for trial in trials],
     )
+    flattery = None
+    if holdout.kind == "classes":  # `classify` meets new samples of known classes, so hold out some of those
+        part = split(task.codes, torch.arange(len(task.codes)), 0.2, by_classes=False, seed=s.seed)
+        if part is not None and not part.by_classes:
+            other = search.fit(part.fitted, recipe, "calibrating")
+            flattery = measure_flattery(
+                task, Holdout("samples", part.fitted, part.scored), lambda rows: other(task.features[rows])
+            )
+    flattery = flattery or measure_flattery(task, holdout, task.embed)
     if s.refit:
         _embeddings_under(search.fit(torch.arange(len(task.codes)), recipe, "refitting"), task)
-    return Outcome(summary, embeddings.cpu())
+    return Outcome(summary, embeddings.cpu(), calibration=calibration_of(task, flattery))
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ from torch import nn
 from quotorch.runs import checkpoint
 from quotorch.runs.folder import Run
 from quotorch.training.assessment import Outcome, summarize
+from quotorch.training.calibrating import calibration_of, measure_flattery
 from quotorch.training.fitting import fit
 from quotorch.training.task import Task, Watch
 
@@ -26,11 +27,11 @@ def train_by_steps(task: Task, run: Run, watch: Watch) -> Outcome:
         result.fair_precisions,
         kept_before_switch=result.criterion.awaits_switch(),
     )
-    outcome = Outcome(summary, task.embed(holdout.validation).cpu(), result.class_weights)
+    embeddings, flattery = task.embed(holdout.validation).cpu(), measure_flattery(task, holdout, task.embed)
     if settings.refit:
         everything = torch.arange(len(task.codes))
         learners.load_state_dict(untaught)
         task.start(everything)
         if result.best_epoch:
             fit(task, everything, epochs=result.best_epoch, watch=watch)
-    return outcome
+    return Outcome(summary, embeddings, result.class_weights, calibration_of(task, flattery))

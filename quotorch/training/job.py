@@ -152,6 +152,7 @@ def _resumed(stored: StoredPlan, given: Settings, run: Run) -> Settings:
 
 
 def _save(task: Task, outcome: Outcome, run: Run) -> None:
+    run.keep(task.model, outcome.calibration)  # first, so that a report that fails loses nothing
     report = render_report(
         run.folder.resolve().name,
         outcome.summary,
@@ -160,7 +161,7 @@ def _save(task: Task, outcome: Outcome, run: Run) -> None:
         outcome.embeddings,
         outcome.class_weights,
     )
-    run.finish(task.model, report, outcome.summary)
+    run.finish(report, outcome.summary)
 
 
 def read_for_training(data: Data, labels: str | os.PathLike[str] | None, settings: Settings) -> Samples:

@@ -1,0 +1,1 @@
+"""`classify` and `audit` on real data."""

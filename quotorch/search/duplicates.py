@@ -1,0 +1,46 @@
+"""Finds samples whose features are far nearer to each other than chance would put them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from quotorch.evaluation._nearest import ExactSearch
+from quotorch.runs.calibration import sampled
+
+_CHANCE = 1e-4  # that an ordinary sample has a neighbour within the radius
+_LARGEST_RATIO = 0.3  # of the radius to the usual distance between neighbours
+_ROUNDING = 3e-3
+
+
+class Duplicates:
+    def __init__(self, features: Tensor, *, progress: bool) -> None:
+        centered = features - features.mean(0)
+        self._x, self._progress = centered / centered.norm(dim=1).mean().clamp_min(1e-30), progress
+        self._radius = self._chance_radius()
+
+    def across(self, rows: Tensor, others: Tensor, keys: Tensor | None) -> list[tuple[int, int, float]]:
+        """Each of `rows` that has a duplicate among `others`, that one, and their distance.
+
+        With `keys`, only a duplicate that has another key counts.
+        """
+        if not (len(rows) and len(others)):
+            return []
+        search, apart = ExactSearch(self._x[others]), None if keys is None else (keys[rows], keys[others])
+        distances, places = search.nearest(self._x[rows], 1, apart=apart, progress=self._progress)
+        found = zip(rows.tolist(), others[places[:, 0]].tolist(), distances[:, 0].tolist(), strict=True)
+        return sorted((one for one in found if one[2] <= self._radius), key=lambda one: one[2])
+
+    def _chance_radius(self) -> float:
+        """In d dimensions, a share r^d of the samples has a neighbour within r times the usual distance.
+
+        The ratio of the two nearest distances tells d: its median is 2^(1/d).
+        """
+        some = self._x[sampled(torch.arange(len(self._x)), 1000)]
+        distances, _ = ExactSearch(self._x).nearest(some, 2, beyond=_ROUNDING)
+        distances = distances[distances.isfinite().all(1)]
+        if distances.shape[1] < 2 or not len(distances):
+            return _ROUNDING / 100
+        dimensions = math.log(2) / max(float((distances[:, 1] / distances[:, 0]).log().median()), 1e-6)
+        ratio = min(_LARGEST_RATIO, _CHANCE ** (1 / dimensions))
+        return max(ratio * float(distances[:, 0].median()), _ROUNDING / 100)

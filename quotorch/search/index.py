@@ -1,0 +1,198 @@
+"""A gallery's embeddings under a run's model: search it, classify with it, update it and save it."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quotorch._checks import check_count
+from quotorch._errors import UserError
+from quotorch.data import Samples
+from quotorch.data.notes import in_table_order
+from quotorch.data.samples import some_of, tidy
+from quotorch.search.classifying import Classifier
+from quotorch.search.index_file import write_index
+from quotorch.search.items import Items
+from quotorch.search.opened import Data, Location, OpenRun
+
+
+class Index:
+    """A gallery, embedded by a run's model and held in memory. Its search is exact.
+
+    Data is whatever the commands read, or is in memory as `X`, `(X, y)` or `(X, y, ids)`, where X is an
+    array, a list of texts or a list of image files. Labels and ids come back as strings.
+
+    Args:
+        run: The folder that `train` wrote.
+        gallery: The data to embed, or an index that `save` or `quotorch embed` wrote with this run.
+        split: Which part of divided data to read: `"train"`, `"test"` or `"all"`.
+        labels: The file of labels that goes with an `.npy`.
+        **options: `device`, `precision`, `workers` and `progress`, as for `train`. And the names of a table's
+            columns: `id_column`, `label_column`, `path_column`, `text_column`, `embedding_column` or
+            `feature_columns`.
+    """
+
+    _classifier: Classifier | None
+
+    def __init__(
+        self,
+        run: Location,
+        gallery: Data,
+        *,
+        split: str = "all",
+        labels: Location | None = None,
+        **options: Any,
+    ) -> None:
+        self._opened = OpenRun(run, options)
+        read = self._opened.read(gallery, labelled=False, split=split, labels=labels)
+        self._from_file = isinstance(read, Items)
+        self._hold(self._embedded(read))
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    @property
+    def ids(self) -> list[str]:
+        """The id of each item."""
+        return self._items.ids.tolist()
+
+    @property
+    def embeddings(self) -> np.ndarray:
+        """The items' embeddings, as a read-only float32 array with a row for each id."""
+        view = self._items.vectors.numpy()
+        view.flags.writeable = False
+        return view
+
+    def search(self, queries: Data, *, k: int = 5) -> list[dict[str, Any]]:
+        """Find the items that are nearest to each query.
+
+        Args:
+            queries: Any data, an image file or, for a run on text, a sentence.
+            k: How many matches each query gets.
+
+        Returns:
+            For each query, its name as `query`, its `id` and its `matches`, from the nearest on. A match has
+            an `id`, a `label`, a `distance` and a `path`, which for a run on text is the text.
+        """
+        check_count("k", k)
+        self._check_not_empty()
+        asked = self._embedded(self._opened.read_queries(queries))
+        found = self._items.search.nearest(asked.vectors, k, progress=self._opened.machine.progress)
+        return [
+            {"query": str(name), "id": str(own), "matches": matches}
+            for name, own, matches in zip(asked.names, asked.ids, self._items.matches(*found), strict=True)
+        ]
+
+    def classify(
+        self, queries: Data, *, accept: float = 0.95, calibration: Data | None = None, k: int = 3
+    ) -> list[dict[str, Any]]:
+        """Give each query the label of its nearest item, or None if that is too far away.
+
+        Args:
+            queries: Any data, an image file or, for a run on text, a sentence.
+            accept: About this share of the queries of known classes gets a label. With 1, every query does.
+            calibration: Samples of the gallery's classes that the model was not trained on, from which to
+                find the threshold. By default, what `train` measured on its held-out data is used.
+            k: How many of the nearest items each query gets as evidence.
+
+        Returns:
+            For each query, in their order, what `search` returns and three more keys. `label` is None for
+            "none of these". `confidence` is the chance that the nearest item's label is right, if the
+            query is of a known class. `threshold` is the largest distance that is accepted, or None.
+        """
+        check_count("k", k)
+        self._check_not_empty()
+        read = self._opened.read_queries(queries)
+        if self._classifier is None:
+            self._classifier = Classifier(self._opened, self._items)
+        rule = self._classifier.rule(accept, calibration)
+        asked = self._embedded(in_table_order(read) if isinstance(read, Samples) else read)
+        return self._classifier.answers(asked, rule, k)
+
+    def add(self, data: Data, *, split: str = "all", labels: Location | None = None) -> int:
+        """Embed more items. Each takes the place of those that have its id.
+
+        Args:
+            data: Any data that has ids, or another index of this model.
+            split: Which part of divided data to read.
+            labels: The file of labels that goes with an `.npy`.
+
+        Returns:
+            How many items were replaced.
+        """
+        read = self._opened.read(data, labelled=False, split=split, labels=labels)
+        ids = read.ids if isinstance(read, Items) else read.notes.get("id", [""])
+        if "" in ids:
+            raise UserError(
+                "each item to add needs an id: give a column id, an array ids or (X, y, ids), "
+                "or name the column with --id-column"
+            )
+        new = self._embedded(read)
+        replaced = self._items.having(set(new.ids))
+        if (self._items.labels != "").any() and (new.labels == "").any():
+            warnings.warn("items without labels were added, so this index can't classify", stacklevel=2)
+        self._hold(Items.joined([self._items.take(~replaced), new]))
+        return int(replaced.sum())
+
+    def remove(self, ids: Iterable[str | int] | str | int) -> int:
+        """Remove items. If an id is unknown, none is removed.
+
+        Args:
+            ids: One id, or several.
+
+        Returns:
+            How many items were removed.
+        """
+        listed = [ids] if isinstance(ids, str) or not isinstance(ids, Iterable) else ids
+        wanted = {tidy(str(one)) for one in listed}
+        removed = self._items.having(wanted)
+        if unknown := sorted(wanted.difference(self._items.ids[removed])):
+            raise UserError(f"the index has no item with the id {some_of(list(map(repr, unknown)))}")
+        self._hold(self._items.take(~removed))
+        return int(removed.sum())
+
+    def save(self, path: Location) -> None:
+        """Write the index. Whenever the process ends, the file is whole: the old one, or the new.
+
+        Args:
+            path: The file, whose name ends in `.npz`.
+        """
+        path = Path(path).expanduser()
+        if path.suffix.lower() != ".npz":
+            raise UserError(f"{path} can't be an index: end its name in .npz")
+        _warn_of_weak_ids(self.ids)
+        write_index(path, self._items, self._opened.maker, is_text=self._opened.model.text is not None)
+
+    def _draw(self, results: list[dict[str, Any]], path: Path) -> None:
+        from quotorch.search.picture import MOST_PICTURED, save_results
+
+        if self._opened.model.backbone is None or sum(len(one["matches"]) for one in results) > MOST_PICTURED:
+            raise UserError(f"--picture draws images, and at most {MOST_PICTURED} results")
+        names = [*self._items.names, *(one["query"] for one in results)]
+        if path.exists() and path.resolve() in {Path(name).resolve() for name in names}:
+            raise UserError(f"--picture is {path}, which is one of the images: give another name")
+        save_results(results, path)
+
+    def _hold(self, items: Items) -> None:
+        self._items = items
+        self._classifier = None
+
+    def _embedded(self, read: Samples | Items) -> Items:
+        return self._opened.embed(read).items
+
+    def _check_not_empty(self) -> None:
+        if not len(self):
+            raise UserError("the index is empty: add items to it")
+
+
+def _warn_of_weak_ids(ids: list[str]) -> None:
+    counts = Counter(ids)
+    if blank := counts.pop("", 0):
+        warnings.warn(f"{blank:,} items have an empty id", stacklevel=3)
+    if shared := [repr(one) for one, count in counts.items() if count > 1]:
+        warnings.warn(
+            f"duplicate ids, whose items are replaced and removed together: {some_of(shared)}", stacklevel=3
+        )

@@ -1,0 +1,182 @@
+"""A run that is open for work: its model on a machine, and users' data read and embedded as it needs."""
+
+import functools
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quotorch._errors import UserError
+from quotorch._machine import choose_machine
+from quotorch.data import Samples, read_samples
+from quotorch.data.memory import samples_in_order
+from quotorch.data.reading import TABLE_SUFFIXES
+from quotorch.data.samples import GUESSED, Columns, tidy
+from quotorch.data.sheets import open_sheet
+from quotorch.models.backbones import build_backbone
+from quotorch.models.cache import digest_of
+from quotorch.models.features import features_of
+from quotorch.runs.folder import Run, load
+from quotorch.search.embedding import embed_features, features_for
+from quotorch.search.index_file import IndexFile, Maker, is_index, read_index
+from quotorch.search.items import Items
+
+Location = str | os.PathLike[str]
+Data = Any  # a path; X, (X, y) or (X, y, ids) in memory; or, as a query, a sentence
+_MACHINE_OPTIONS = ("device", "precision", "workers", "progress")
+_COLUMN_OPTIONS = (
+    *(f"{role}_column" for role in ("id", "label", "path", "text", "embedding")),
+    "feature_columns",
+)
+
+
+@dataclass(frozen=True)
+class Embedded:
+    items: Items
+    samples: Samples | None = None  # an index has neither samples nor features
+    features: Tensor | None = None
+
+
+class OpenRun:
+    def __init__(self, run: Location, options: Mapping[str, Any]) -> None:
+        for unknown in set(options).difference(_MACHINE_OPTIONS, _COLUMN_OPTIONS):
+            raise TypeError(
+                f"unknown option {unknown!r}: give {', '.join(_MACHINE_OPTIONS + _COLUMN_OPTIONS)}"
+            )
+        self.run, self.columns = Run(run), Columns.named_in(options)
+        self.machine = choose_machine(**{name: options[name] for name in _MACHINE_OPTIONS if name in options})
+        self.model = load(run, device=self.machine.device)
+        self.name = self.run.folder.resolve().name
+
+    @functools.cached_property
+    def maker(self) -> Maker:
+        backbone = self.model.backbone
+        fingerprint = digest_of(self.model, backbone is not None and backbone.preprocessing.mirror)
+        return Maker(name=self.name, fingerprint=fingerprint, center=self.model.head.center.tolist())
+
+    def read(
+        self,
+        data: Data,
+        *,
+        labelled: bool,
+        split: str = "all",
+        labels: Location | None = None,
+        columns: Columns | None = None,
+    ) -> Samples | Items:
+        """The samples, or the items if `data` is an index of this model."""
+        if not isinstance(data, str | os.PathLike):
+            return _in_memory(data, labelled, labels)
+        path = Path(data).expanduser()
+        stored = read_index(path) if is_index(path) else None
+        if stored is not None and self._is_ours(stored, path):
+            if labelled and (stored.items.labels == "").any():
+                raise UserError(f"{path} has items without a label: embed data in which each has one")
+            return stored.items
+        del stored
+        return read_samples(
+            path,
+            split=split,
+            labelled=labelled,
+            columns=self.columns if columns is None else columns,
+            trained_on=self.run.columns(),
+            labels=None if labels is None else Path(labels),
+            with_notes=True,
+        )
+
+    def columns_for(self, data: Data) -> Columns:
+        """The named columns for one of several inputs, of which only some may be tables."""
+        is_table = isinstance(data, str | os.PathLike) and os.fspath(data).lower().endswith(TABLE_SUFFIXES)
+        return self.columns if is_table else GUESSED
+
+    def read_queries(self, query: Data) -> Samples | Items:
+        """The options about labels and ids concern only the gallery."""
+        if isinstance(query, str) and self.model.text is not None:
+            # A sentence may well be the name of a folder, or end in ".csv".
+            is_file = query.lower().endswith((*TABLE_SUFFIXES, ".npz"))
+            if not (is_file and (os.path.isfile(query) or " " not in query)):
+                if not query.strip():
+                    raise UserError("a query is empty: give a sentence")
+                return Samples([tidy(query.strip())], [""], is_text=True)
+        columns = self.columns_for(query)
+        if columns.id is not None and not _has_column(Path(query), columns.id):
+            columns = replace(columns, id=None)
+        return self.read(query, labelled=False, columns=replace(columns, label=None))
+
+    def embed(self, read: Samples | Items) -> Embedded:
+        if isinstance(read, Items):
+            return Embedded(read)
+        features = features_for(self.model, read, self.machine)
+        return Embedded(Items.of(read, embed_features(self.model, features, self.machine)), read, features)
+
+    @property
+    def is_finetuned(self) -> bool:
+        return bool(self.run.describe().settings.get("finetune"))
+
+    def untrained_features(self, embedded: Embedded) -> Tensor | None:
+        """The features from before any training. A fine-tuned run must fetch its first backbone for them."""
+        trained = self.model.backbone
+        if embedded.samples is None or trained is None or not self.is_finetuned:
+            return embedded.features
+        settings = self.run.describe().settings
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(settings.get("seed", 0))
+            first = build_backbone(
+                str(self.model.architecture.backbone),
+                pretrained=trained.pretrained,
+                size=trained.preprocessing.size,
+            )
+        first.preprocessing, first.precision = trained.preprocessing, self.machine.precision
+        return features_of(first.to(self.machine.device), embedded.samples.names, self.machine)
+
+    def _is_ours(self, stored: IndexFile, path: Path) -> bool:
+        """Whether it holds this model's embeddings, and not features for it. If neither, it is refused."""
+        architecture, maker, vectors = self.model.architecture, stored.maker, stored.items.vectors
+        if maker is not None and maker.fingerprint == self.maker.fingerprint:
+            return True
+        takes_features = self.model.backbone is None and self.model.text is None
+        if takes_features and vectors.shape[1] == architecture.features and not self._is_retrained(stored):
+            return False
+        if maker is None and vectors.shape[1] == architecture.dim:
+            warnings.warn(
+                f"{path} doesn't say which model embedded it, and is taken for this run's: to be sure, "
+                "embed the data again",
+                stacklevel=1,
+            )
+            return True
+        if maker is None:
+            return False
+        raise UserError(
+            f"{path} is an index of another model, {maker.name!r} ({maker.fingerprint[:8]}), and this run is "
+            f"{self.name!r} ({self.maker.fingerprint[:8]}): use that run, or embed the data again"
+        )
+
+    def _is_retrained(self, stored: IndexFile) -> bool:
+        """Whether this model's training data resembles the maker's own more than it does the index.
+
+        Where a model's input and output are equally wide, only that tells a stale index from features.
+        """
+        center = self.model.head.center.cpu()
+        if stored.maker is None or len(stored.maker.center) != len(center):
+            return False
+        to_inputs = (torch.tensor(stored.maker.center) - center).norm()
+        return bool(to_inputs < (stored.items.vectors.mean(0) - center).norm())
+
+
+def _in_memory(data: Data, labelled: bool, labels: Location | None) -> Samples:
+    if labels is not None:
+        raise UserError("labels= names the file that goes with an .npy: for data in memory, give (X, y)")
+    is_pair = (
+        isinstance(data, tuple) and bool(data) and not isinstance(data[0], str | os.PathLike | float | int)
+    )
+    if (is_pair and len(data) not in (2, 3)) or (labelled and (not is_pair or data[1] is None)):
+        raise UserError("give a path, or the samples and their labels as (X, y) or (X, y, ids)")
+    return samples_in_order(*data) if is_pair else samples_in_order(data)
+
+
+def _has_column(table: Path, name: str) -> bool:
+    return table.is_file() and bool(open_sheet(table, [name]).head.places(name))

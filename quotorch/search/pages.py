@@ -1,0 +1,99 @@
+"""The files that `evaluate` and `audit` write."""
+
+import csv
+import io
+from pathlib import Path
+from typing import Any
+
+from quotorch.runs import storage
+from quotorch.runs.pages import card, render
+from quotorch.runs.scores import score_rows
+from quotorch.search import summary
+from quotorch.search.opened import OpenRun
+from quotorch.search.trial import Trial
+
+MOST_SHOWN = 100  # findings of each kind
+_COLUMNS = ("kind", "id", "path", "label", "split", "suggested_label", "confidence")
+_OTHER_COLUMNS = ("id", "path", "label", "split")
+
+
+def write_evaluation(path: Path, opened: OpenRun, result: dict[str, Any], trial: Trial) -> None:
+    is_image, (distances, rows) = opened.model.backbone is not None, trial.found
+    firsts = {tuple(trial.classes[code] for code in pair): row for row, pair in reversed(trial.mistakes())}
+
+    def search_of(query: int) -> list[dict[str, Any]]:
+        asked = trial.queries.described(query)
+        cards = [card("query", _name(asked, opened), asked["label"], is_image=is_image)]
+        for one in map(trial.gallery.described, rows[query][distances[query].isfinite()].tolist()):
+            kind = "hit" if one["label"] == asked["label"] else "miss"
+            cards.append(card(kind, _name(one, opened), one["label"], is_image=is_image))
+        return cards
+
+    page = render(
+        "search/evaluation.html",
+        name=opened.name,
+        scored=summary.what_was_evaluated(result),
+        verdict=summary.about_the_gain(result),
+        table=score_rows(summary.named_scores("the model", result)),
+        worst=summary.worst_classes(result),
+        confusions=summary.confusions(result),
+        searches=[search_of(firsts[tuple(one["labels"])]) for one in result["confusions"]],
+    )
+    storage.write_bytes(path, page.encode(errors="replace"))
+
+
+def write_audit(table: Path, page: Path, opened: OpenRun, result: dict[str, Any]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow([*_COLUMNS, *(f"other_{name}" for name in _OTHER_COLUMNS), "distance"])
+    for one in result["findings"]:
+        other = one["others"][0]
+        cells = [
+            *(one[name] for name in _COLUMNS),
+            *(other[name] for name in _OTHER_COLUMNS),
+            other["distance"],
+        ]
+        writer.writerow(map(_cell, cells))
+    storage.write_bytes(table, text.getvalue().encode("utf-8-sig", errors="replace"))
+    sections = {kind: [one for one in result["findings"] if one["kind"] == kind] for kind in summary.KINDS}
+    html = render(
+        "search/audit.html",
+        name=opened.name,
+        counts=summary.audit_counts(result),
+        table=table.name,
+        sections=[
+            {
+                "kind": kind,
+                "title": summary.KINDS[kind],
+                "count": len(found),
+                "rows": [_cards(one, opened) for one in found[:MOST_SHOWN]],
+            }
+            for kind, found in sections.items()
+            if found
+        ],
+    )
+    storage.write_bytes(page, html.encode(errors="replace"))
+
+
+def _cards(finding: dict[str, Any], opened: OpenRun) -> list[dict[str, Any]]:
+    def shown(item: dict[str, Any], kind: str) -> dict[str, Any]:
+        title = f"id {item['id']}" + (f", in {item['split']}" if item["split"] else "")
+        return card(
+            kind, item["path"], item["label"], is_image=opened.model.backbone is not None, title=title
+        )
+
+    others = [shown(one, "hit" if one["label"] == finding["label"] else "miss") for one in finding["others"]]
+    return [shown(finding, "query"), *others]
+
+
+def _name(item: dict[str, str], opened: OpenRun) -> str:
+    return item["path"] if opened.model.backbone or opened.model.text else f"id {item['id']}"
+
+
+def _cell(value: str | float | None) -> str:
+    """A spreadsheet runs a cell that begins as a formula does, unless an apostrophe comes first."""
+    if not isinstance(value, str):
+        return "" if value is None else f"{value:.4f}"
+    return (
+        f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) or value[:1] in ("\t", "\r") else value
+    )

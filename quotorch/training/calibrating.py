@@ -1,0 +1,48 @@
+"""Measures how much nearer to each other a model puts its training samples than new ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quotorch.data.holdout import Holdout
+from quotorch.evaluation._nearest import ExactSearch
+from quotorch.metric.splits import some_rows
+from quotorch.runs.calibration import Calibration, Probes, probe, probe_itself, sampled
+from quotorch.runs.formats import CalibrationNotes
+from quotorch.training.task import Task
+
+_MOST_REFERENCES = 20_000
+
+
+@dataclass(frozen=True)
+class Flattery:
+    by_classes: bool
+    held_out: Probes
+    trained: Probes
+
+
+def measure_flattery(task: Task, holdout: Holdout, embed: Callable[[Tensor], Tensor]) -> Flattery | None:
+    """`embed` gives the embeddings of some rows, under a model that saw only `holdout.training`."""
+    if holdout.kind == "nothing":
+        return None
+    known, codes = some_rows(task.codes, holdout.training, _MOST_REFERENCES, task.settings.seed), task.codes
+    search, new = ExactSearch(embed(known).float().cpu()), holdout.validation
+    if holdout.kind == "classes":
+        held_out = probe_itself(ExactSearch(embed(new).float().cpu()), codes[new])
+    else:
+        new = sampled(new[torch.isin(codes[new], codes[known])])
+        if not len(new):
+            return None
+        held_out = probe(search, codes[known], embed(new).float().cpu(), codes[new], False)
+    return Flattery(holdout.kind == "classes", held_out, probe_itself(search, codes[known]))
+
+
+def calibration_of(task: Task, flattery: Flattery | None) -> Calibration | None:
+    """Call this once the model is the one that is saved."""
+    if flattery is None:
+        return None
+    seen = torch.arange(len(task.codes)) if task.settings.refit else task.plan.holdout.training
+    notes = CalibrationNotes(held_out="classes" if flattery.by_classes else "samples", trained_on=len(seen))
+    return Calibration(flattery.held_out, flattery.trained.distances, task.embed(sampled(seen)).cpu(), notes)
