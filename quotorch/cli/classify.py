@@ -33,6 +33,7 @@ from quotorch.cli.options import COUNT, PATH
 @click.option(
     "-k", "count", type=COUNT, metavar="K", default=3, help="How many matches --json lists.  [default: 3]"
 )
+@shared.split_option("all", "GALLERY")
 @shared.reading_options
 @shared.machine_options
 @shared.json_option

@@ -37,7 +37,7 @@ _LISTED = 5  # the JSON and the report have more
     default=True,
     help="Score k-means on the queries too, as NMI and F1. It is slow with many classes.  [default: yes]",
 )
-@shared.split_option("test")
+@shared.split_option("test", "QUERIES")
 @click.option(
     "-k",
     "ks",

@@ -64,13 +64,13 @@ def quiet_option(help: str = "Show no progress. Results, warnings and errors are
     return click.option("-q", "--quiet", is_flag=True, help=help)
 
 
-def split_option(default: str) -> Any:
+def split_option(default: str, data: str = "DATA") -> Any:
     return click.option(
         "--split",
         type=click.Choice(["train", "test", "all"]),
         default=default,
         show_default=True,
-        help="Which part to read, if DATA is divided into train and test.",
+        help=f"Which part to read, if {data} is divided into train and test.",
     )
 
 

@@ -18,6 +18,7 @@ from quotorch.cli.options import COUNT, PATH
     "-k", "count", type=COUNT, metavar="K", default=5, help="How many matches each query gets.  [default: 5]"
 )
 @click.option("--picture", type=PATH, help="Also draw the queries and their matches into this image file.")
+@shared.split_option("all", "GALLERY")
 @shared.reading_options
 @shared.machine_options
 @shared.json_option

@@ -79,6 +79,8 @@ def choose_columns(head: Head, given: Columns, before: Columns, *, labelled: boo
             given = replace(before, label=given.label, id=given.id)
         elif len(missing) < len(wanted):
             raise UserError(f"{head.path} lacks columns that the run was trained on: {some_of(missing)}")
+    if given.id is None and before.id is not None and head.places(before.id):
+        given = replace(given, id=before.id)
     if given.label is None and before.label is not None and head.places(before.label):
         given = replace(given, label=before.label)
     if given.label is None and labelled and len(head.places("label")) == 1:

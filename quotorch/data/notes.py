@@ -23,8 +23,14 @@ _YES, _NO = ("true", "1", "1.0", "yes"), ("false", "0", "0.0", "no", "", "nan", 
 _ALSO = "\n"  # joins the notes of an image that several rows list: no cell holds one
 
 
-def note_columns(head: Head, id_column: str | None, taken: Sequence[str]) -> dict[str, int]:
-    """The place of each note that the table has. `taken` are the columns of the inputs and the labels."""
+def note_columns(
+    head: Head, id_column: str | None, taken: Sequence[str], usual: str | None = None
+) -> dict[str, int]:
+    """The place of each note that the table has. `taken` are the columns of the inputs and the labels.
+
+    The ids are in `id_column`, or else in the `usual` one if the table has it, or else are guessed.
+    """
+    id_column = id_column or (usual if usual and head.places(usual) else None)
     places = {key_of(name): place for place, name in enumerate(head.names) if name not in taken}
     found = {role: places[role] for role in ("split", *ROLE_HEADERS) if role in places}
     if id_column is not None:
@@ -47,23 +53,26 @@ def relative_id(image: Path, folder: Path) -> str:
     return tidy((image.relative_to(folder) if image.is_relative_to(folder) else image).as_posix())
 
 
-def merged(listed: Sequence[tuple[Path, dict[str, str]]]) -> tuple[list[Path], dict[str, list[str]]]:
-    """The images and their notes. Rows that list the same image under the same id are one sample."""
-    rows: dict[tuple[Path, str], list[dict[str, str]]] = {}
-    for image, notes in listed:
-        rows.setdefault((image, notes["id"]), []).append(notes)
+def merged(
+    listed: Sequence[tuple[Path, str, dict[str, str]]],
+) -> tuple[list[tuple[Path, str]], dict[str, list[str]]]:
+    """The labelled images and their notes. Rows with the same image, label and id are one sample."""
+    rows: dict[tuple[Path, str, str], list[dict[str, str]]] = {}
+    for row, (image, label, notes) in enumerate(listed):
+        rows.setdefault((image, label, notes["id"]), []).append(notes | {"row": str(row)})
     joined = {
         role: [_ALSO.join(dict.fromkeys(one[role] for one in same)) for same in rows.values()]
-        for role in listed[0][1]
+        for role in (*listed[0][2], "row")
     }
-    return [image for image, _ in rows], joined | numbered(len(rows))
+    return [(image, label) for image, label, _ in rows], joined
 
 
 def in_table_order(samples: Samples) -> Samples:
-    """Images are sorted when they are read, which this undoes."""
+    """Images are sorted and merged when they are read, which this undoes."""
     if samples.kind != "images" or "row" not in samples.notes:
         return samples
-    return samples.take(torch.tensor(list(map(int, samples.notes["row"]))).argsort())
+    places = {int(row): at for at, note in enumerate(samples.notes["row"]) for row in note.split(_ALSO)}
+    return samples.take(torch.tensor([places[row] for row in sorted(places)]))
 
 
 def in_part(samples: Samples, part: str) -> Tensor:

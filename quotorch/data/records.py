@@ -39,7 +39,10 @@ def read_records(
     }
     beside = {role: name for role, name in extras.items() if name is not None}
     if with_notes:
-        beside |= {role: head.names[at] for role, at in note_columns(head, given.id, columns.names()).items()}
+        beside |= {
+            role: head.names[at]
+            for role, at in note_columns(head, given.id, columns.names(), before.id).items()
+        }
     values: list[Any] = []
     others: dict[str, list[str]] = {role: [] for role in beside}
     for where, cells in sheet.rows([head.find(name, "reading") for name in (*inputs, *beside.values())]):
@@ -65,7 +68,7 @@ def read_records(
         samples = Samples(names, labels, torch.from_numpy(np.stack(values)), columns=columns)
     if with_notes:
         notes = {role: cells for role, cells in others.items() if role != "label"}
-        samples = replace(samples, notes=notes | numbered(len(samples)))
+        samples = replace(samples, notes=notes | numbered(len(samples)), id_column=beside.get("id"))
     if labelled and not given.features and not before.features:
         _refuse_copies_of_the_label(samples, path)
     if labelled:

@@ -95,6 +95,7 @@ class Samples:
     is_text: bool = False
     columns: Columns | None = None  # those of the table that it was read from
     notes: Mapping[str, list[str]] = field(default_factory=dict)  # more about each sample: see notes.py
+    id_column: str | None = None
 
     @property
     def kind(self) -> Literal["images", "text", "features"]:

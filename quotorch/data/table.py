@@ -2,6 +2,8 @@
 
 import os
 import unicodedata
+import warnings
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -56,7 +58,11 @@ def read_table(
         which: int | None = head.find(columns.label, "--label-column")
     else:
         which = _label_column(path, header, rows, where, labelled)
-    noted = note_columns(head, given.id, [_cell(header, where), _cell(header, which)]) if with_notes else {}
+    noted = (
+        note_columns(head, given.id, [_cell(header, where), _cell(header, which)], before.id)
+        if with_notes
+        else {}
+    )
     labels: dict[Path, str] = {}
     listed, missing = [], []
     for line, cells in _rows_of_part(path, header, rows, split):
@@ -72,11 +78,15 @@ def read_table(
         image = _located(path.parent, name)
         if image is None:
             missing.append(f"{name} (line {line})")
-        elif labels.setdefault(image, label) != label:
-            raise UserError(f"{path}, line {line}: {name} is labelled both {labels[image]!r} and {label!r}")
-        elif with_notes:
+            continue
+        if labels.setdefault(image, label) != label:
+            fault = f"{path}, line {line}: {name} is labelled both {labels[image]!r} and {label!r}"
+            if not with_notes:
+                raise UserError(fault)
+            warnings.warn(fault, stacklevel=1)  # `audit` lists it
+        if with_notes:
             own = {role: tidy(_cell(cells, place)) for role, place in noted.items()}
-            listed.append((image, {"id": relative_id(image, path.parent)} | own))
+            listed.append((image, label, {"id": relative_id(image, path.parent)} | own))
     if missing:
         raise UserError(
             f"{path} names images that don't exist: {some_of(missing)}. Paths start at its folder"
@@ -85,8 +95,7 @@ def read_table(
     warn_of_near_twins(path, set(labels.values()))
     if not with_notes:
         return Samples.of_images(labels.items())
-    images, notes = merged(listed)
-    return Samples.of_images([(image, labels[image]) for image in images], notes)
+    return replace(Samples.of_images(*merged(listed)), id_column=_cell(header, noted.get("id")) or None)
 
 
 def _is_parquet(path: Path) -> bool:

@@ -3,11 +3,16 @@
 A float32 product ranks the references. If rounding could have changed a query's ranking, it is ranked again
 in float64. There, ties count against the query: among references at the same distance, those of other classes
 come first. So the order of the rows never matters.
+
+A query of a large class has so long a ranking that float32 would nearly always leave a doubt. It is ranked in
+float64 at once, by NumPy's vectorized partition and sort, which are many times faster than `topk`.
 """
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,19 +21,23 @@ from quotorch._precision import no_autocast, widest
 
 _CHUNK_ENTRIES = 2**23  # distances held at once
 _BLOCKS = 16
+_LONG_RANKING = 48
+_LONG_CHUNK_ENTRIES = 2**22
 
 
 def ranked_hits(
-    queries: Tensor, labels: Tensor, gallery: Tensor | None, gallery_labels: Tensor, depth: int
+    queries: Tensor, labels: Tensor, gallery: Tensor | None, gallery_labels: Tensor, depths: Tensor
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield chunks of query indices, each with a (queries, depth) table of hits, from nearest to furthest.
+    """Yield chunks of query indices, each with a table of their hits, from nearest to furthest.
 
-    A hit is a reference of the query's class. Every query comes once. Without a gallery, the queries search
-    each other.
+    A hit is a reference of the query's class. Every query comes once, and its row is at least as long as its
+    entry in `depths`. Without a gallery, the queries search each other.
     """
+    long = (depths > _LONG_RANKING) & queries.is_cpu
+    unsure = (~long).nonzero()[:, 0].to(queries.device)
+    depth = int(depths[~long].max()) if len(unsure) else 0
     with no_autocast(queries.device):
-        unsure = torch.arange(len(queries), device=queries.device)
-        if products_are_exact(queries[:0].float()):
+        if len(unsure) and products_are_exact(queries[:0].float()):
             search = _Search(queries, labels, gallery, gallery_labels, torch.float32)
             doubts = []
             for rows in search.chunks(unsure, depth):
@@ -37,10 +46,12 @@ def ranked_hits(
                 yield rows[sure], hits[sure]
             unsure = torch.cat(doubts)
             del search
-        if len(unsure):
+        if len(unsure) or long.any():
             search = _Search(queries, labels, gallery, gallery_labels, widest(queries[:1]).dtype)
-            for rows in search.chunks(unsure, depth):
+            for rows in search.chunks(unsure, depth) if len(unsure) else ():
                 yield rows, search.rank_with_ties(rows, depth)
+            if long.any():
+                yield from search.rank_by_class(long.nonzero()[:, 0], depths)
 
 
 class _Search:
@@ -52,8 +63,9 @@ class _Search:
         gallery_labels: Tensor,
         dtype: torch.dtype,
     ) -> None:
-        self.queries, self.labels, self.gallery_labels = queries, labels, gallery_labels
-        self.leave_one_out = gallery is None
+        self.queries, self.labels = queries, labels
+        self.gallery_labels, order = gallery_labels.sort(stable=True)  # so that each class is one slice
+        self.own_columns = order.argsort() if gallery is None else None
         self.dtype = dtype
         references = queries if gallery is None else gallery
         # Centring keeps ‖g‖² − 2qᵀg from losing digits. The centre is a median, so no outlier spoils it.
@@ -64,8 +76,8 @@ class _Search:
         self.scale = 2.0 ** -min(max(math.frexp(largest)[1], -reach), reach)
         # With ‖g‖² as a last column, one product gives ‖g‖² − 2qᵀg for a query q and each reference g.
         self.references = references.new_empty(len(references), references.shape[1] + 1, dtype=dtype)
-        for target, part in zip(self.references.split(4096), references.split(4096), strict=True):
-            target[:, :-1] = self._standardized(part)
+        for target, part in zip(self.references.split(4096), order.split(4096), strict=True):
+            target[:, :-1] = self._standardized(references[part])
             target[:, -1] = target[:, :-1].square().sum(1)
         self.norms = self.references[:, -1].contiguous()
         self.buffer = self.norms[:0]
@@ -95,6 +107,27 @@ class _Search:
         distances.addcmul_(same, norms + self.norms + 1e-300, value=4 * self.rounding)
         return same.gather(1, _smallest(distances, depth)[1])
 
+    def rank_by_class(self, rows: Tensor, depths: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """As `rank_with_ties`, for queries whose depth depends only on their class."""
+        threads, size = torch.get_num_threads(), max(1, _LONG_CHUNK_ENTRIES // len(self.references))
+        with ThreadPoolExecutor(threads) as pool:
+            for chunk in rows[self.labels[rows].argsort(stable=True)].split(size):
+                distances, norms = self._shifted_distances(chunk)
+                classes, counts = self.labels[chunk].unique_consecutive(return_counts=True)
+                starts, stops = (
+                    torch.searchsorted(self.gallery_labels, classes, right=end) for end in (False, True)
+                )
+                parts = zip(*(one.split(counts.tolist()) for one in (chunk, distances, norms)), strict=True)
+                jobs = []
+                for (some, table, lengths), own in zip(
+                    parts, map(slice, starts.tolist(), stops.tolist()), strict=True
+                ):
+                    table[:, own].add_(lengths + (self.norms[own] + 1e-300), alpha=4 * self.rounding)
+                    for few, share in zip(some.chunk(threads), table.chunk(threads), strict=True):
+                        jobs.append((few, share.numpy(), own, int(depths[few[0]])))
+                found = list(pool.map(_merged_hits, *list(zip(*jobs, strict=True))[1:]))
+                yield from zip((job[0] for job in jobs), found, strict=True)
+
     def _shifted_distances(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """‖q − g‖² − ‖q‖², which ranks as the distance does, and ‖q‖²."""
         queries = self._standardized(self.queries[rows])
@@ -103,13 +136,26 @@ class _Search:
             self.buffer = queries.new_empty(len(rows), len(self.references))
         padded = torch.nn.functional.pad(-2 * queries, (0, 1), value=1)
         distances = torch.mm(padded, self.references.T, out=self.buffer[: len(rows)])
-        if self.leave_one_out:
-            distances.scatter_(1, rows[:, None], torch.inf)
+        if self.own_columns is not None:
+            distances.scatter_(1, self.own_columns[rows, None], torch.inf)
         return distances, queries.square().sum(1, keepdim=True)
 
     def _standardized(self, x: Tensor) -> Tensor:
         wide = x.to(torch.promote_types(x.dtype, self.dtype), copy=True).mul_(self.scale)
         return wide.sub_(self.center.to(wide.dtype) * self.scale).to(self.dtype)
+
+
+def _merged_hits(distances: np.ndarray, own: slice, depth: int) -> Tensor:
+    """The hits, given which columns are of the queries' class. It overwrites the distances.
+
+    Sorting values alone is fastest, so a distance carries in its last bit whether it is a classmate's.
+    """
+    classmates = distances[:, own].view(np.int64) | 1  # a query's own infinity becomes NaN, and sorts last
+    distances[:, own] = np.inf
+    distances.partition(depth - 1)
+    merged = np.concatenate([classmates, distances[:, :depth].view(np.int64) & ~1], 1)
+    merged.view(np.float64).sort()
+    return torch.from_numpy((merged[:, :depth] & 1).astype(bool))
 
 
 def _smallest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:

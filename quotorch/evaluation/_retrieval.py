@@ -91,18 +91,20 @@ def score_queries(
     classmates = task.classmates() - (0 if in_gallery is None else in_gallery.long())
     if not classmates.any():
         raise ValueError("no query has a reference of its own class, so there is nothing to retrieve")
-    depth = min(max(largest_k, int(classmates.max())) + (in_gallery is not None), task.references)
-    ranks = torch.arange(1, depth + 1, dtype=torch.float64)
+    depths = task.classmates().clamp_min(largest_k + (in_gallery is not None)).clamp_max(task.references)
     per_query = torch.zeros(len(classmates), 3, dtype=torch.float64)
-    for rows, hits in task.hits(depth):
+    for rows, hits in task.hits(depths):
+        ranks = torch.arange(1, hits.shape[1] + 1, dtype=torch.float64)
         if in_gallery is not None:  # such a query's first hit is itself, so the later ranks move up
             later = torch.nn.functional.pad(hits[:, 1:], (0, 1))
             hits = torch.where(in_gallery[rows, None] & (hits.cumsum(1) > 0), later, hits)
         r = classmates[rows].clamp_min(1)
-        counted = hits & (ranks <= r[:, None])
-        first_hit = torch.where(hits, ranks, torch.inf).amin(1)
-        precisions = (counted.cumsum(1) * counted / ranks).sum(1)
-        per_query[rows] = torch.stack([first_hit, precisions / r, counted.sum(1).double() / r], 1)
+        found, first = hits.max(1)
+        counted = hits.double().mul_(ranks <= r[:, None])
+        so_far = counted.cumsum(1)
+        per_query[rows, 0] = torch.where(found, first + 1, torch.inf).double()
+        per_query[rows, 1] = counted.mul_(so_far).div_(ranks).sum(1) / r
+        per_query[rows, 2] = so_far[:, -1] / r
     return QueryScores(task.labels[classmates > 0], *per_query[classmates > 0].T)
 
 
@@ -139,7 +141,7 @@ def first_misses(
     """For each query, whether its nearest reference has another class."""
     task = _Task(embeddings, labels, gallery, gallery_labels)
     misses = torch.empty(len(task.queries), dtype=torch.bool)
-    for rows, hits in task.hits(1):
+    for rows, hits in task.hits(torch.ones(len(misses), dtype=torch.long)):
         misses[rows] = ~hits[:, 0]
     return misses
 
@@ -175,7 +177,7 @@ class _Task:
         sizes = self.gallery_labels.bincount(minlength=len(self.classes))
         return sizes[self.labels] - int(self.gallery is None)
 
-    def hits(self, depth: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def hits(self, depths: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         labels, gallery_labels = (x.to(self.queries.device) for x in (self.labels, self.gallery_labels))
-        for rows, hits in ranked_hits(self.queries, labels, self.gallery, gallery_labels, depth):
+        for rows, hits in ranked_hits(self.queries, labels, self.gallery, gallery_labels, depths):
             yield rows.cpu(), hits.cpu()

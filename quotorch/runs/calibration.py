@@ -13,6 +13,7 @@ from quotorch.runs import storage
 from quotorch.runs.formats import CalibrationNotes
 
 MOST_PROBES = 4000
+LOOKED_AT = 9  # neighbours, among which `near_copies` looks
 _LARGEST_MARGIN = 2.0  # between embeddings of length one
 
 
@@ -43,11 +44,23 @@ def margins_of(
 def probe(
     search: ExactSearch, gallery_codes: Tensor, queries: Tensor, codes: Tensor, progress: bool
 ) -> Probes:
-    """Copies of a query are passed over, so the queries may be items of the gallery."""
-    distances, rows = (one[:, 0] for one in search.nearest(queries, 1, beyond=SAME, progress=progress))
-    found, some = gallery_codes[rows], distances.isfinite()
-    margins = margins_of(search, gallery_codes, queries, distances, found, beyond=SAME, progress=progress)
-    return Probes(distances[some], margins[some], (found == codes)[some])
+    """Copies and variants of a query are passed over, so the queries may be items of the gallery."""
+    distances, rows = search.nearest(queries, LOOKED_AT, beyond=SAME, progress=progress)
+    nearest, found = distances[:, 0], gallery_codes[rows[:, 0]]
+    margins = margins_of(search, gallery_codes, queries, nearest, found, beyond=SAME, progress=progress)
+    first = near_copies(distances, gallery_codes[rows] == codes[:, None], queries.shape[1])
+    some = nearest.isfinite()
+    return Probes(distances.gather(1, first)[some, 0], margins[some], (found == codes)[some])
+
+
+def near_copies(distances: Tensor, classmates: Tensor, width: int) -> Tensor:
+    """How many of each query's nearest rows are only variants of it, as a column.
+
+    They end where the distance doubles on the way to a classmate. In 8 dimensions, that is rare by chance.
+    """
+    jumps = distances[:, 1:] > 2 ** max(1, 8 / width) * distances[:, :-1]
+    ends = (jumps & classmates[:, 1:] & distances[:, 1:].isfinite()) * torch.arange(1, distances.shape[1])
+    return torch.nn.functional.pad(ends, (1, 0)).amax(1, keepdim=True)
 
 
 def probe_itself(search: ExactSearch, codes: Tensor, progress: bool = False) -> Probes:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from quotorch.data.images import Preprocessing
-from quotorch.data.samples import Columns
+from quotorch.data.samples import Columns, Samples
 from quotorch.models.embedder import Architecture, Embedder
 from quotorch.models.text import TextEncoder
 
@@ -30,17 +30,20 @@ class Description(StoredPlan):
     preprocessing: Preprocessing | None
     text: TextEncoder | None = None
     columns: Columns | None = None  # those of the table that was trained on
+    unit_features: bool | None = None  # whether it was trained on features of length one, as an index holds
 
     @classmethod
     def of(
-        cls, model: Embedder, settings: dict[str, Any], fingerprint: str, columns: Columns | None
+        cls, model: Embedder, settings: dict[str, Any], fingerprint: str, samples: Samples
     ) -> "Description":
+        lengths = None if samples.features is None else samples.features[:1000].norm(dim=1)
         return cls(
             settings=settings,
             data_fingerprint=fingerprint,
             architecture=model.architecture,
             text=model.text,
-            columns=columns,
+            columns=samples.columns,
+            unit_features=None if lengths is None else bool((lengths.median() - 1).abs() < 0.01),
             preprocessing=None if model.backbone is None else model.backbone.preprocessing,
         )
 

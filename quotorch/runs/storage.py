@@ -20,6 +20,7 @@ PARTIAL = ".partial"
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path to write to, which then takes the place of `path`."""
+    path = path.resolve()  # a link stays, and its target is replaced
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}{PARTIAL}")
     try:
@@ -27,8 +28,19 @@ def replacing(path: Path) -> Iterator[Path]:
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+        _sync_folder(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    """So that the new name outlasts a power cut too. Windows and some network drives can't do it."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -16,7 +16,7 @@ from quotorch.search.duplicates import Duplicates
 from quotorch.search.items import Items
 from quotorch.search.opened import Data, Embedded, Location, OpenRun
 
-_TABLE_START = "\ufeffkind,id,".encode()
+_MARKS = ("\ufeffkind,id,".encode(), b"quotorch audit</title>")  # near the start of our table and page
 
 
 def audit(
@@ -87,7 +87,7 @@ def audit(
         )
         for one in doubted_labels(features, codes, progress=progress)
     ]
-    duplicates = Duplicates(features, progress=progress)
+    duplicates = Duplicates(features, codes, progress=progress)
     pairs = {
         (min(row, other), max(row, other)): far for row, other, far in duplicates.across(rows, rows, codes)
     }
@@ -125,8 +125,9 @@ def _files(out: Path, opened: OpenRun) -> tuple[Path, Path]:
     table, page = out.with_suffix(".csv"), out.with_suffix(".html")
     if page.resolve() == opened.run.report.resolve():
         raise UserError(f"{page} is the training's report: give --out another name")
-    if table.exists():
-        with table.open("rb") as file:
-            if file.read(len(_TABLE_START)) != _TABLE_START:
-                raise UserError(f"{table} exists, and is no audit: give --out another name")
+    for path, mark in zip((table, page), _MARKS, strict=True):
+        if path.exists():
+            with path.open("rb") as file:
+                if mark not in file.read(4096):
+                    raise UserError(f"{path} exists, and is no audit: give --out another name")
     return table, page

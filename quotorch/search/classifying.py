@@ -62,6 +62,12 @@ class Classifier:
                 "give --calibration, or train with --no-unseen-classes",
                 stacklevel=3,
             )
+        if 5 * (lone := int((self.codes.bincount() == 1).sum())) > len(self.classes):
+            warnings.warn(
+                f"{lone:,} classes have one item, so more of their queries are refused than is asked: "
+                "give --calibration samples of all classes",
+                stacklevel=3,
+            )
         return Rule(math.sqrt(squared), self._odds)
 
     def answers(self, queries: Items, rule: Rule, count: int) -> list[dict[str, Any]]:

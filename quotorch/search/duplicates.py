@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quotorch.evaluation._nearest import ExactSearch
-from quotorch.runs.calibration import sampled
+from quotorch.runs.calibration import LOOKED_AT, near_copies, sampled
 
 _CHANCE = 1e-4  # that an ordinary sample has a neighbour within the radius
 _LARGEST_RATIO = 0.3  # of the radius to the usual distance between neighbours
@@ -14,10 +14,10 @@ _ROUNDING = 3e-3
 
 
 class Duplicates:
-    def __init__(self, features: Tensor, *, progress: bool) -> None:
+    def __init__(self, features: Tensor, codes: Tensor, *, progress: bool) -> None:
         centered = features - features.mean(0)
         self._x, self._progress = centered / centered.norm(dim=1).mean().clamp_min(1e-30), progress
-        self._radius = self._chance_radius()
+        self._radius = self._chance_radius(codes)
 
     def across(self, rows: Tensor, others: Tensor, keys: Tensor | None) -> list[tuple[int, int, float]]:
         """Each of `rows` that has a duplicate among `others`, that one, and their distance.
@@ -31,15 +31,18 @@ class Duplicates:
         found = zip(rows.tolist(), others[places[:, 0]].tolist(), distances[:, 0].tolist(), strict=True)
         return sorted((one for one in found if one[2] <= self._radius), key=lambda one: one[2])
 
-    def _chance_radius(self) -> float:
+    def _chance_radius(self, codes: Tensor) -> float:
         """In d dimensions, a share r^d of the samples has a neighbour within r times the usual distance.
 
         The ratio of the two nearest distances tells d: its median is 2^(1/d).
         """
-        some = self._x[sampled(torch.arange(len(self._x)), 1000)]
-        distances, _ = ExactSearch(self._x).nearest(some, 2, beyond=_ROUNDING)
+        some = sampled(torch.arange(len(self._x)), 1000)
+        distances, rows = ExactSearch(self._x).nearest(self._x[some], LOOKED_AT, beyond=_ROUNDING)
+        first = near_copies(distances, codes[rows] == codes[some, None], self._x.shape[1])
+        padded = torch.nn.functional.pad(distances, (0, 1), value=torch.inf)
+        distances = padded.gather(1, first + torch.arange(2))
         distances = distances[distances.isfinite().all(1)]
-        if distances.shape[1] < 2 or not len(distances):
+        if not len(distances):
             return _ROUNDING / 100
         dimensions = math.log(2) / max(float((distances[:, 1] / distances[:, 0]).log().median()), 1e-6)
         ratio = min(_LARGEST_RATIO, _CHANCE ** (1 / dimensions))

@@ -123,8 +123,10 @@ class Index:
         Returns:
             How many items were replaced.
         """
-        read = self._opened.read(data, labelled=False, split=split, labels=labels)
-        ids = read.ids if isinstance(read, Items) else read.notes.get("id", [""])
+        read = self._opened.read(
+            data, labelled=False, split=split, labels=labels, usual_ids=self._items.id_column
+        )
+        ids = ([""] if read.numbered else read.ids) if isinstance(read, Items) else read.notes.get("id", [""])
         if "" in ids:
             raise UserError(
                 "each item to add needs an id: give a column id, an array ids or (X, y, ids), "
@@ -132,8 +134,15 @@ class Index:
             )
         new = self._embedded(read)
         replaced = self._items.having(set(new.ids))
-        if (self._items.labels != "").any() and (new.labels == "").any():
-            warnings.warn("items without labels were added, so this index can't classify", stacklevel=2)
+        if self._items.numbered and (
+            clashes := [one for one in self._items.ids[replaced] if one.isdecimal()]
+        ):
+            raise UserError(
+                f"the index was made without ids, so its ids {some_of(clashes)} are only row numbers: "
+                "remove those items first if you mean to replace them"
+            )
+        if len(self) and (self._items.labels != "").all() and (new.labels == "").any():
+            raise UserError("every item of the index has a label, so the new ones need labels too")
         self._hold(Items.joined([self._items.take(~replaced), new]))
         return int(replaced.sum())
 

@@ -21,11 +21,13 @@ _SHOWN_LETTERS = 100  # an array of strings gives each the room of the longest
 
 
 class Maker(Versioned):
-    """The model that an index was made with."""
+    """How an index was made: by which model, and with which ids."""
 
     name: str
     fingerprint: str
     center: list[float]  # the mean of the features that it was trained on
+    numbered: bool = False  # these two are as in `Items`
+    id_column: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class IndexFile:
 
 
 def write_index(path: Path, items: Items, maker: Maker, *, is_text: bool) -> None:
+    maker = maker.model_copy(update={"numbered": items.numbered, "id_column": items.id_column})
     arrays: dict[str, Any] = {
         "embeddings": items.vectors.numpy(),
         "ids": items.ids.astype(str),
@@ -76,4 +79,6 @@ def read_index(path: Path) -> IndexFile:
         raise UserError(f"{path} is damaged: its arrays differ in length")
     rows = as_features(vectors, path) if len(vectors) else torch.empty(vectors.shape)
     ids, labels = (column.astype(str, copy=False) for column in (ids, labels))
-    return IndexFile(Items(rows, ids, labels, names), maker)
+    return IndexFile(
+        Items(rows, ids, labels, names, *((maker.numbered, maker.id_column) if maker else ())), maker
+    )

@@ -1,7 +1,7 @@
 """Embedded items: vectors with their ids, labels and names."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -19,12 +19,16 @@ class Items:
     ids: np.ndarray
     labels: np.ndarray
     names: np.ndarray  # the images' paths, the texts, or what the rows of features are called
+    numbered: bool = False  # whether some ids are only row numbers
+    id_column: str | None = None  # that the ids came from
 
     @classmethod
     def of(cls, samples: Samples, vectors: Tensor) -> "Items":
         ids = samples.notes.get("id") or samples.notes.get("row") or list(map(str, range(len(samples))))
         labels, names = np.array(samples.labels, dtype=object), np.array(samples.names, dtype=object)
-        return cls(vectors, np.array(ids, dtype=object), labels, names)
+        return cls(
+            vectors, np.array(ids, dtype=object), labels, names, "id" not in samples.notes, samples.id_column
+        )
 
     @classmethod
     def joined(cls, parts: list["Items"]) -> "Items":
@@ -33,6 +37,8 @@ class Items:
             np.concatenate([part.ids for part in parts]),
             np.concatenate([part.labels for part in parts]),
             np.concatenate([part.names for part in parts]),
+            any(part.numbered for part in parts),
+            next(filter(None, (part.id_column for part in parts)), None),
         )
 
     def __len__(self) -> int:
@@ -41,7 +47,9 @@ class Items:
     def take(self, rows: np.ndarray) -> "Items":
         """`rows` are numbers or a mask."""
         vectors = self.vectors[torch.from_numpy(rows)]
-        return Items(vectors, self.ids[rows], self.labels[rows], self.names[rows])
+        return replace(
+            self, vectors=vectors, ids=self.ids[rows], labels=self.labels[rows], names=self.names[rows]
+        )
 
     def having(self, ids: set[str]) -> np.ndarray:
         return np.fromiter((one in ids for one in self.ids), bool, len(self))

@@ -67,8 +67,12 @@ class OpenRun:
         split: str = "all",
         labels: Location | None = None,
         columns: Columns | None = None,
+        usual_ids: str | None = None,
     ) -> Samples | Items:
-        """The samples, or the items if `data` is an index of this model."""
+        """The samples, or the items if `data` is an index of this model.
+
+        `usual_ids` is the column to take ids from, if a table has it and none is named.
+        """
         if not isinstance(data, str | os.PathLike):
             return _in_memory(data, labelled, labels)
         path = Path(data).expanduser()
@@ -83,7 +87,7 @@ class OpenRun:
             split=split,
             labelled=labelled,
             columns=self.columns if columns is None else columns,
-            trained_on=self.run.columns(),
+            trained_on=replace(self.run.columns(), id=usual_ids),
             labels=None if labels is None else Path(labels),
             with_notes=True,
         )
@@ -91,21 +95,24 @@ class OpenRun:
     def columns_for(self, data: Data) -> Columns:
         """The named columns for one of several inputs, of which only some may be tables."""
         is_table = isinstance(data, str | os.PathLike) and os.fspath(data).lower().endswith(TABLE_SUFFIXES)
+        if is_table and self.columns.id is not None and not _has_column(Path(data), self.columns.id):
+            return replace(self.columns, id=None)
         return self.columns if is_table else GUESSED
 
     def read_queries(self, query: Data) -> Samples | Items:
-        """The options about labels and ids concern only the gallery."""
+        """The options about labels concern only the gallery."""
         if isinstance(query, str) and self.model.text is not None:
             # A sentence may well be the name of a folder, or end in ".csv".
             is_file = query.lower().endswith((*TABLE_SUFFIXES, ".npz"))
             if not (is_file and (os.path.isfile(query) or " " not in query)):
+                if is_file or os.path.isdir(query):
+                    warnings.warn(
+                        f"the query {query!r} is taken as a sentence, and not as a file", stacklevel=1
+                    )
                 if not query.strip():
                     raise UserError("a query is empty: give a sentence")
                 return Samples([tidy(query.strip())], [""], is_text=True)
-        columns = self.columns_for(query)
-        if columns.id is not None and not _has_column(Path(query), columns.id):
-            columns = replace(columns, id=None)
-        return self.read(query, labelled=False, columns=replace(columns, label=None))
+        return self.read(query, labelled=False, columns=replace(self.columns_for(query), label=None))
 
     def embed(self, read: Samples | Items) -> Embedded:
         if isinstance(read, Items):
@@ -139,7 +146,7 @@ class OpenRun:
         if maker is not None and maker.fingerprint == self.maker.fingerprint:
             return True
         takes_features = self.model.backbone is None and self.model.text is None
-        if takes_features and vectors.shape[1] == architecture.features and not self._is_retrained(stored):
+        if takes_features and vectors.shape[1] == architecture.features and self._is_input(stored, path):
             return False
         if maker is None and vectors.shape[1] == architecture.dim:
             warnings.warn(
@@ -155,16 +162,30 @@ class OpenRun:
             f"{self.name!r} ({self.maker.fingerprint[:8]}): use that run, or embed the data again"
         )
 
-    def _is_retrained(self, stored: IndexFile) -> bool:
-        """Whether this model's training data resembles the maker's own more than it does the index.
+    def _is_input(self, stored: IndexFile, path: Path) -> bool:
+        """Whether a file of this run's input width holds features for it.
 
-        Where a model's input and output are equally wide, only that tells a stale index from features.
+        That is in doubt if its maker took features of this width too, and so may be an earlier version of
+        this model, or this model itself.
         """
-        center = self.model.head.center.cpu()
-        if stored.maker is None or len(stored.maker.center) != len(center):
+        center, maker = self.model.head.center.cpu(), stored.maker
+        if len(center) != (self.model.architecture.dim if maker is None else len(maker.center)):
+            return True
+        lengths = stored.items.vectors[:1000].norm(dim=1)
+        if not bool(((lengths - 1).abs() < 0.01).any()):
+            return True  # no model gave these
+        if self.run.describe().unit_features is False or center.norm() > 1.01:
             return False
-        to_inputs = (torch.tensor(stored.maker.center) - center).norm()
-        return bool(to_inputs < (stored.items.vectors.mean(0) - center).norm())
+        if maker is not None:
+            to_inputs = (torch.tensor(maker.center) - center).norm()
+            if to_inputs < (stored.items.vectors.mean(0) - center).norm():
+                return False  # this run's training data was more like the maker's than like the index
+        warnings.warn(
+            f"{path} is taken as features, and is embedded again: if it was meant as this run's index, "
+            "embed the original data with this run",
+            stacklevel=1,
+        )
+        return True
 
 
 def _in_memory(data: Data, labelled: bool, labels: Location | None) -> Samples:

@@ -82,8 +82,10 @@ def _cards(finding: dict[str, Any], opened: OpenRun) -> list[dict[str, Any]]:
             kind, item["path"], item["label"], is_image=opened.model.backbone is not None, title=title
         )
 
-    others = [shown(one, "hit" if one["label"] == finding["label"] else "miss") for one in finding["others"]]
-    return [shown(finding, "query"), *others]
+    first = shown(finding, "miss")
+    if finding["kind"] == "wrong_label":
+        first["label"] += f" → {finding['suggested_label']}? ({finding['confidence']:.0%})"
+    return [first, *(shown(one, "query") for one in finding["others"])]
 
 
 def _name(item: dict[str, str], opened: OpenRun) -> str:

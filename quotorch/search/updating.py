@@ -23,6 +23,7 @@ def update_file(
     **options: Any,
 ) -> tuple[Index, dict[str, int]]:
     """The index as it was saved, and how many items were added, replaced and removed."""
+    path = path.resolve() if path.is_symlink() else path
     if not is_index(path):
         raise UserError(f"{path} is no index to update: write one first, without --update and --remove")
     with filelock.FileLock(path.with_name(f".{path.name}.lock")):

@@ -125,7 +125,7 @@ def train_run(
 
         machine.on_first(claim)  # before the slow part, so that --resume finds the settings
         task = prepare(plan, machine, custom)
-        description = Description.of(task.model, task.settings.as_dict(), fingerprint, plan.samples.columns)
+        description = Description.of(task.model, task.settings.as_dict(), fingerprint, plan.samples)
         machine.on_first(lambda: run.record(description))
         outcome = (
             train_by_steps(task, run, watch) if plan.settings.stepwise else train_by_learner(task, watch)

@@ -62,6 +62,20 @@ def test_scores_equal_a_plain_loop_in_any_order(points, dtype, device, count, se
     assert ours(*split) == pytest.approx(looped(*split), abs=1e-12)
 
 
+@pytest.mark.parametrize("points", POINTS)
+def test_large_classes_beside_small_ones(points, dtype, monkeypatch):
+    monkeypatch.setattr(_ranking, "_LONG_RANKING", 5)
+    monkeypatch.setattr(_ranking, "_LONG_CHUNK_ENTRIES", 700)
+    x, labels = POINTS[points](60).to(dtype), [0] * 35 + [1] * 12 + [2, 3, 4] * 4 + [5]
+    order = torch.randperm(60)
+    scores = ours(x, labels)
+    assert scores == pytest.approx(looped(x, labels), abs=1e-12)
+    x, labels = x[order], [labels[i] for i in order]
+    assert ours(x, labels) == scores
+    split = (x[:15], labels[:15], x[15:], labels[15:])
+    assert ours(*split) == pytest.approx(looped(*split), abs=1e-12)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("points", ["gaussian", "ties"])
 def test_long_rows_in_many_chunks(points, monkeypatch):

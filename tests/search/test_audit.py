@@ -69,3 +69,18 @@ def test_the_parts_of_a_folder_and_the_files_that_are_written(run, images, tmp_p
 def test_tiny_data_is_no_error(catalogue, rows):
     result = qt.search.audit(catalogue.run, (catalogue.x[rows], catalogue.y[rows]))
     assert (result["samples"], result["findings"]) == (len(rows), [])
+
+
+def test_a_test_part_that_leaks_whole_is_found(catalogue):
+    test = catalogue.x + 0.02 * np.random.default_rng(3).normal(size=catalogue.x.shape)
+    result = qt.search.audit(catalogue.run, catalogue.file, test=(test, catalogue.y))
+    assert len(found(result, "leaked_duplicate")) == 480
+
+
+def test_one_image_under_two_labels_is_a_finding(run, images):
+    Path("t.csv").write_text(
+        f"path,label\n{images}/dog/0.png,a\n{images}/dog/0.png,b\n{images}/dog/1.png,b\n"
+    )
+    Path("notes.html").write_text("mine")
+    assert len(found(report_of("audit", run, "t.csv"), "conflicting_duplicate")) == 1
+    assert "notes.html exists" in refusal("audit", run, "t.csv", "--out", "notes.csv")

@@ -80,7 +80,7 @@ def test_a_gallery_that_is_too_small_or_unlabelled_is_named(catalogue):
 
 
 def test_answers_come_in_the_order_of_a_table_of_images(run, images, tmp_path):
-    order = [3, 0, 2, 1]
+    order = [3, 0, 2, 0, 1]
     paths = [str(images / CLASSES[kind] / "0.png") for kind in order]
     (tmp_path / "asked.csv").write_text("\n".join(["path", *paths]), encoding="utf-8")
     results = report_of("classify", run, images, "asked.csv", "--accept", 1)["results"]
@@ -94,3 +94,15 @@ def test_the_confidence_is_a_logistic_regression_on_the_margin():
     oracle = LogisticRegression(C=1e9, tol=1e-8).fit(margins[:, None], right)
     odds = _fitted_odds(Probes(margins, margins, right))
     np.testing.assert_allclose(odds, [oracle.coef_[0, 0], oracle.intercept_[0]], atol=0.01)
+
+
+def test_variants_of_the_items_do_not_shrink_the_threshold(catalogue):
+    x, y = draw(10, 5)
+    variants = np.vstack([x + 0.2 * torch.randn(x.shape).numpy() for _ in range(3)])
+    assert accepted(qt.search.Index(catalogue.run, (variants, np.tile(y, 3))), NEW[0]) > 0.88
+
+
+def test_many_classes_of_one_item_are_warned_of(catalogue):
+    rows = [*range(80), *range(80, 480, 40)]
+    with pytest.warns(UserWarning, match="10 classes have one item"):
+        qt.search.Index(catalogue.run, (catalogue.x[rows], catalogue.y[rows])).classify(NEW[0][:1])

@@ -135,3 +135,30 @@ def test_long_texts_are_kept_whole_without_widening_every_row(catalogue, tmp_pat
     index_file.write_index(path, index._items, index._opened.maker, is_text=True)
     assert index_file.read_index(path).items.names.tolist() == index._items.names.tolist()
     assert path.stat().st_size < 10**6
+
+
+def test_a_stale_index_is_refused_where_input_and_output_are_equally_wide(catalogue):
+    x = catalogue.x[:, :16] - catalogue.x[:, :16].mean(0)
+    old, new = train((x[::2], catalogue.y[::2]), "old", epochs=1), train((x, catalogue.y), "new", epochs=1)
+    qt.search.Index(old, x).save("index.npz")
+    with pytest.raises(ValueError, match="another model, 'old'"):
+        qt.search.Index(new, "index.npz")
+    vectors = qt.load(new).embed(x)
+    np.savez("first.npz", embeddings=vectors, paths=catalogue.ids, labels=catalogue.y)
+    with pytest.warns(UserWarning, match="doesn't say which model"):
+        np.testing.assert_array_equal(qt.search.Index(new, "first.npz").embeddings, vectors)
+
+
+def test_an_update_keeps_to_the_kind_of_ids_that_the_index_has(catalogue, tmp_path):
+    table = pd.DataFrame(catalogue.x[:3]).assign(product_id=["p0", "p1", "p2"], vendor_id="v", label="c0")
+    table.to_csv("all.csv", index=False)
+    table[:1].to_csv("one.csv", index=False)
+    report_of("embed", catalogue.run, "all.csv", "--out", "real.npz")
+    (tmp_path / "link.npz").symlink_to("real.npz")
+    assert report_of("embed", catalogue.run, "one.csv", "--update", "--out", "link.npz")["replaced"] == 1
+    assert np.load("real.npz")["ids"].tolist() == ["p1", "p2", "p0"]
+    index = qt.search.Index(catalogue.run, (catalogue.x, catalogue.y))
+    with pytest.raises(ValueError, match="only row numbers"):
+        index.add((catalogue.x[:1], ["c0"], [2]))
+    with pytest.raises(ValueError, match="need labels too"):
+        index.add((catalogue.x[:1], None, ["new"]))
