@@ -1,6 +1,5 @@
 """`quotorch serve`"""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from quotorch.service.limits import Limits
 _LIMITS = {
     "upload_mb": "Refuse an upload of more megabytes than this.",
     "unpacked_mb": "Refuse an upload that unpacks to more megabytes than this.",
-    "files": "Refuse an archive with more files, or features with more rows, than this.",
+    "files": "Refuse an archive with more files and folders, or features with more rows, than this.",
     "queue": "Refuse a job while this many are waiting or running.",
     "job_size": "Refuse a job whose samples times its epochs are more than this.",
 }
@@ -70,7 +69,10 @@ def _limit_options(command: Command) -> Command:
 )
 @_limit_options
 @machine_options
-@quiet_option("Don't print the token and the address. A generated token is in the store's file `token`.")
+@quiet_option(
+    "Don't print the token, nor the address unless --port is 0. "
+    "A generated token is in the store's file `token`."
+)
 def serve(
     store: Path,
     host: str,
@@ -85,20 +87,9 @@ def serve(
     They run `quotorch train --server URL`, with this server's token in QUOTORCH_TOKEN. If that variable
     is not set here, the server makes a token and prints it.
     """
-    from quotorch._machine import choose_machine
-    from quotorch.models.backbones import backbone_shape
-    from quotorch.models.text import text_width
-
     with needing_service():
         from quotorch.service import server
 
     limits = Limits(**{name: options.pop(name) for name in _LIMITS})
-    choose_machine(**options)  # a mistake shows now, and not in every job
-    for name in backbones:
-        backbone_shape(name, None)
-    for name in text_models:
-        text_width(name)
-    limits = dataclasses.replace(
-        limits, backbones=backbones or limits.backbones, text_models=text_models or limits.text_models
-    )
-    server.serve(store, host, port, limits, options, (lambda _: None) if quiet else click.echo)
+    networks = {"backbones": backbones, "text_models": text_models}
+    server.serve(store, host, port, limits, options, networks=networks, quiet=quiet)

@@ -1,8 +1,7 @@
 """The routes."""
 
-import errno
+import os
 import secrets
-import zipfile
 from typing import Annotated, Any
 
 import anyio
@@ -15,11 +14,12 @@ from starlette.routing import Match
 from quotorch import __version__
 from quotorch._errors import UserError
 from quotorch._table import printable
-from quotorch.service import admission
+from quotorch.service import disk, intake, results
+from quotorch.service.checker import Checker, CheckerError
 from quotorch.service.form import body_schema, job_form
-from quotorch.service.limits import Limits, TooLargeError
+from quotorch.service.limits import LONGEST_MESSAGE, Limits, TooLargeError
 from quotorch.service.runner import Runner
-from quotorch.service.store import Job, QueueFullError, Store
+from quotorch.service.store import Job, QueueFullError, Store, StoreError
 
 _Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 _REFUSALS = {
@@ -30,10 +30,11 @@ _REFUSALS = {
     413: "A limit is exceeded.",
     422: "The settings or the data are bad.",
     429: "The queue is full.",
+    503: "The server can't use its store, or can't check uploads.",
     507: "The server's disk is full.",
 }
 _REPORT_POLICY = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_LONGEST_MESSAGE = 2000
+_CODES = {TooLargeError: 413, QueueFullError: 429, StoreError: 503, CheckerError: 503, OSError: 503}
 
 
 class Refusal(BaseModel):
@@ -41,19 +42,19 @@ class Refusal(BaseModel):
 
 
 def _refusals(*codes: int) -> dict[int | str, dict[str, Any]]:
-    return {code: {"model": Refusal, "description": _REFUSALS[code]} for code in codes}
+    return {code: {"model": Refusal, "description": _REFUSALS[code]} for code in (*codes, 503)}
 
 
 def _file(kind: str) -> dict[int | str, dict[str, Any]]:
     """FastAPI would give the refusals the file's media type."""
     refusal = {"application/json": {"schema": {"$ref": "#/components/schemas/Refusal"}}}
     responses: dict[int | str, dict[str, Any]] = {}
-    for code in (401, 404, 409):
+    for code in (401, 404, 409, 503):
         responses[code] = {"description": _REFUSALS[code], "content": refusal}
     return responses | {200: {"content": {kind: {"schema": {"type": "string", "format": "binary"}}}}}
 
 
-def build_app(store: Store, runner: Runner, limits: Limits, token: str) -> FastAPI:
+def build_app(store: Store, runner: Runner, checker: Checker, limits: Limits, token: str) -> FastAPI:
     async def authorized(credentials: _Credentials) -> None:
         if credentials is None or not secrets.compare_digest(
             credentials.credentials.encode(), token.encode()
@@ -78,7 +79,7 @@ def build_app(store: Store, runner: Runner, limits: Limits, token: str) -> FastA
         runner.abandon(id)
 
     routes = APIRouter(prefix="/v1", dependencies=[Depends(authorized)])
-    unpackers = anyio.Semaphore(8)  # so that uploads leave threads for the other routes
+    admitting = anyio.Semaphore(8)  # so that uploads leave threads for the other routes
 
     @routes.get("/limits", responses=_refusals(401))
     def get_limits() -> Limits:
@@ -94,15 +95,10 @@ def build_app(store: Store, runner: Runner, limits: Limits, token: str) -> FastA
     async def create_job(request: Request) -> Job:
         """Check labelled samples and settings, and queue their training."""
         await anyio.to_thread.run_sync(store.check_room, limits.queue)
-        try:
-            async with job_form(request, limits) as (upload, text):
-                settings = admission.settings_from(text, limits)
-                async with unpackers:
-                    job = await anyio.to_thread.run_sync(admission.admit, upload, settings, store, limits)
-        except OSError as error:
-            if error.errno != errno.ENOSPC:
-                raise
-            raise HTTPException(507, "the server's disk is full") from error
+        async with job_form(request, limits) as (upload, text):
+            settings = intake.settings_from(text, limits)
+            async with admitting:
+                job = await anyio.to_thread.run_sync(intake.admit, upload, settings, store, checker, limits)
         if await request.is_disconnected():  # the client gave up, and will never learn the id
             await anyio.to_thread.run_sync(remove, job.id)
         return job
@@ -120,19 +116,15 @@ def build_app(store: Store, runner: Runner, limits: Limits, token: str) -> FastA
     @routes.get("/jobs/{id}/model", response_class=FileResponse, responses=_file("application/zip"))
     def get_model(id: str) -> FileResponse:
         """The finished run's files, as a zip. Unpacked, they are a folder for `quotorch evaluate`."""
-        return FileResponse(
-            store.files(finished(id).id).model, media_type="application/zip", filename=f"{id}.zip"
-        )
+        return results.ModelResponse(store.files(finished(id).id))
 
     @routes.get("/jobs/{id}/report", response_class=HTMLResponse, responses=_file("text/html"))
     def get_report(id: str) -> HTMLResponse:
         """The finished run's report."""
-        with zipfile.ZipFile(store.files(finished(id).id).model) as model:
-            return HTMLResponse(
-                model.read("report.html"), headers={"Content-Security-Policy": _REPORT_POLICY}
-            )
+        report = results.report_of(store.files(finished(id).id))
+        return HTMLResponse(report, headers={"Content-Security-Policy": _REPORT_POLICY})
 
-    @routes.post("/jobs/{id}/cancel", responses=_refusals(401, 404, 409))
+    @routes.post("/jobs/{id}/cancel", responses=_refusals(401, 404, 409, 507))
     def cancel_job(id: str) -> Job:
         """Stop a job that waits or runs, and remove its samples."""
         if not store.update(known(id).id, "cancelled") and (state := known(id).state) != "cancelled":
@@ -147,7 +139,15 @@ def build_app(store: Store, runner: Runner, limits: Limits, token: str) -> FastA
 
     app = FastAPI(title="quotorch", version=__version__, summary="Trains embeddings.", redoc_url=None)
     app.include_router(routes)
-    app.add_exception_handler(UserError, _refuse)
+
+    @app.exception_handler(UserError)
+    @app.exception_handler(OSError)
+    async def refuse(_: Request, error: Exception) -> JSONResponse:
+        if disk.is_full(error):
+            return JSONResponse({"detail": disk.FULL}, 507)
+        code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), 422)
+        detail = str(error).replace(f"{store.folder}{os.sep}", "the server's ")
+        return JSONResponse({"detail": printable(detail[:LONGEST_MESSAGE])}, code)
 
     @app.exception_handler(405)
     async def wrong_method(request: Request, error: Any) -> JSONResponse:
@@ -157,8 +157,3 @@ def build_app(store: Store, runner: Runner, limits: Limits, token: str) -> FastA
         return JSONResponse({"detail": error.detail}, 405, {"Allow": allowed} if allowed else error.headers)
 
     return app
-
-
-async def _refuse(_: Request, error: Exception) -> JSONResponse:
-    code = 413 if isinstance(error, TooLargeError) else 429 if isinstance(error, QueueFullError) else 422
-    return JSONResponse({"detail": printable(str(error)[:_LONGEST_MESSAGE])}, code)

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import math
 import re
 import shutil
 import stat
@@ -10,7 +9,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from tokenize import TokenError
 from typing import IO, Any, cast
 
 import numpy as np
@@ -18,7 +16,8 @@ import numpy as np
 from quotorch._errors import UserError
 from quotorch.data.samples import is_image_name
 from quotorch.service.limits import MEGABYTE, Limits, TooLargeError, at_most
-from quotorch.service.uploads import ARRAYS, ENTRY_BYTES, TABLE
+from quotorch.service.stated import ARRAYS, arrays_size
+from quotorch.service.uploads import ENTRY_BYTES, LISTING, TABLE
 
 _DEEPEST = 32
 _ENTRY_MARK = b"PK\x01\x02"  # begins each entry of the directory
@@ -67,10 +66,11 @@ def unpack(upload: IO[bytes], folder: Path, limits: Limits) -> None:
         watched.limits = None
         _check_size(sum(entry.file_size for entry in archive.filelist), limits)
         paths = {entry: _path_of(entry) for entry in archive.filelist}
+        _check_count(paths, limits)
         folder.mkdir(parents=True)
         arrays = [entry for entry, path in paths.items() if path and path.suffix.lower() == ".npy"]
         if len(arrays) == len(paths) or len(list(filter(None, paths.values()))) == 2:  # or else none is read
-            _check_arrays(archive, arrays, limits)
+            _check_size(arrays_size(archive, arrays, limits), limits)
         if paths and len(arrays) == len(paths):
             _copy(upload, folder / ARRAYS)
             return
@@ -110,20 +110,44 @@ def _check_size(size: int, limits: Limits) -> None:
     at_most(limits.unpacked_mb, -(-size // MEGABYTE), "the unpacked size in MB")
 
 
+def _check_count(paths: dict[zipfile.ZipInfo, Path | None], limits: Limits) -> None:
+    """A folder that a path implies costs as much to make as one that has an entry."""
+    known = {_parts_of(_name_of(entry)) for entry, path in paths.items() if path is None}
+    wanted = [path.parts for path in paths.values() if path is not None]
+    if (LISTING,) in wanted:  # the client gives each image a folder, so that it keeps its name
+        known |= {parts[:1] for parts in wanted if len(parts) == 2 and parts[0].isdigit()}
+    count = len(paths)
+    for parts in wanted:
+        implied = {parts[:depth] for depth in range(1, len(parts))} - known
+        known |= implied
+        count += len(implied)
+        if count > limits.files:
+            raise TooLargeError(
+                f"the archive's file count, with its folders, is past this server's limit of {limits.files:,}"
+            )
+
+
+def _name_of(entry: zipfile.ZipInfo) -> str:
+    if entry.flag_bits & _UTF8_NAMES or entry.filename != entry.orig_filename:
+        return entry.filename
+    return entry.filename.encode("cp437").decode(errors="replace")  # macOS writes UTF-8 without saying so
+
+
+def _parts_of(name: str) -> tuple[str, ...]:
+    return tuple(part for part in re.split(r"[/\\]", name) if part not in ("", "."))
+
+
 def _path_of(entry: zipfile.ZipInfo) -> Path | None:
     """Where the entry goes in the folder, or None if it is not needed."""
-    name = entry.filename
-    if not entry.flag_bits & _UTF8_NAMES and name == entry.orig_filename:
-        name = name.encode("cp437").decode(errors="replace")  # macOS writes UTF-8 without saying so
-        if "\N{REPLACEMENT CHARACTER}" in name:
-            if not is_image_name(name):
-                return None
-            raise UserError(
-                f"the archive doesn't say which code page the name {name!r} is in: make it with "
-                "`python -m zipfile -c photos.zip photos`, or send the folder with `quotorch train --server`"
-            )
-    name = name.replace("\\", "/")
-    parts = [part for part in name.split("/") if part not in ("", ".")]
+    name = _name_of(entry)
+    if "\N{REPLACEMENT CHARACTER}" in name and name != entry.filename:
+        if not is_image_name(name):
+            return None
+        raise UserError(
+            f"the archive doesn't say which code page the name {name!r} is in: make it with "
+            "`python -m zipfile -c photos.zip photos`, or send the folder with `quotorch train --server`"
+        )
+    name, parts = name.replace("\\", "/"), _parts_of(name)
     if (
         name.startswith("/")
         or ".." in parts
@@ -153,22 +177,3 @@ def _extract(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, folder: Path, pat
         if error.errno != errno.ENAMETOOLONG:
             raise
         raise UserError(f"the archive's name {path.as_posix()!r} is too long") from error
-
-
-def _check_arrays(archive: zipfile.ZipFile, arrays: list[zipfile.ZipInfo], limits: Limits) -> None:
-    """NumPy allocates what a header asks for, and features become float32."""
-    total = 0
-    for entry in arrays:
-        with archive.open(entry) as file:
-            first = np.lib.format.read_magic(file) == (1, 0)
-            try:
-                shape, _, dtype = (
-                    np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-                )(file)
-            except (TokenError, SyntaxError, TypeError, RecursionError) as error:
-                raise UserError(
-                    f"the archive is damaged: {entry.filename!r} has no array's header"
-                ) from error
-        at_most(limits.files, shape[0] if shape else 1, f"the row count of {entry.filename!r}")
-        total += abs(math.prod(shape)) * max(4, dtype.itemsize)
-    _check_size(total, limits)

@@ -1,6 +1,7 @@
 """`quotorch train --server`: upload, follow the job, and fetch its run."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import shutil
@@ -19,14 +20,15 @@ from tqdm import tqdm
 from quotorch._errors import UserError
 from quotorch.data import Samples
 from quotorch.data.images import check_images
+from quotorch.models.names import DINO, MINILM
 from quotorch.runs import storage
 from quotorch.runs.folder import LOCK, Run
 from quotorch.runs.formats import Ticket
 from quotorch.service.access import token_from_environment
 from quotorch.service.admission import plan_within
-from quotorch.service.limits import MEGABYTE, Limits, at_most
+from quotorch.service.limits import MEGABYTE, UNLIMITED, Limits, at_most
 from quotorch.service.packing import pack
-from quotorch.service.store import Job
+from quotorch.service.store import ZIP_DAMAGE, Job
 from quotorch.training.job import read_for_training, train
 from quotorch.training.options import as_typed
 from quotorch.training.settings import Settings
@@ -134,9 +136,19 @@ def _claimed(run: Run) -> Iterator[None]:
             shutil.rmtree(run.folder)
 
 
+def limits_of(server: Server, given: Settings) -> Limits:
+    """What an older server doesn't state is left for it to refuse."""
+    unchecked = dataclasses.replace(
+        UNLIMITED, backbones=(given.backbone or DINO,), text_models=(given.text_model or MINILM,)
+    )
+    stated = server.answer(RootModel[dict[str, Any]], "GET", "limits").root
+    known = json.dumps(dataclasses.asdict(unchecked) | stated)
+    return storage.parsed(known, RootModel[Limits], f"the list of limits from {server.url}").root
+
+
 def _submit(server: Server, samples: Samples, given: Settings, progress: bool) -> str:
     """Upload the job, after refusing here whatever the server would refuse."""
-    limits = server.answer(RootModel[Limits], "GET", "limits").root
+    limits = limits_of(server, given)
     at_most(limits.files, len(samples), "the number of samples")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the server sends the same warnings with the job
@@ -209,9 +221,15 @@ def _fetch(server: Server, job: str, run: Run) -> None:
         with server.ask("GET", f"jobs/{job}/model") as response:
             file.writelines(response.iter_bytes())
         try:
-            with zipfile.ZipFile(file) as model:
-                for path in run.finished_files():  # by our names, whatever else the archive holds
-                    if path not in run.optional_files() or path.name in model.namelist():
-                        storage.write_bytes(path, model.read(path.name))
-        except (zipfile.BadZipFile, KeyError) as error:
-            raise UnreachableError(f"the model from {server.url} is damaged: {error}") from error
+            model = zipfile.ZipFile(file)
+            if (broken := model.testzip()) is not None:
+                raise zipfile.BadZipFile(f"{broken} is not as it was stored")
+            wanted = [  # by our names, whatever else the archive holds
+                (path, model.getinfo(path.name))
+                for path in run.finished_files()
+                if path not in run.optional_files() or path.name in model.namelist()
+            ]
+        except ZIP_DAMAGE as error:
+            raise UnreachableError(f"job {job}'s model.zip from {server.url} is damaged: {error}") from error
+        for path, entry in wanted:
+            storage.write_bytes(path, model.read(entry))

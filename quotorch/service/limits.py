@@ -1,12 +1,14 @@
 """What a server accepts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from quotorch._errors import UserError
 from quotorch.models.names import MINILM
+from quotorch.training.common import CommonOptions
 
 MEGABYTE = 10**6
+LONGEST_MESSAGE = 2000
 _ENDLESS: Any = 2**63
 
 
@@ -18,7 +20,7 @@ class TooLargeError(UserError):
 class Limits:
     upload_mb: int = 2000
     unpacked_mb: int = 8000
-    files: int = 200_000  # entries of an archive, or rows of features
+    files: int = 200_000  # files and folders of an archive, or rows of features
     queue: int = 32  # jobs that wait or run
     job_size: int = 20_000_000  # samples × epochs
     epochs: int = 1000
@@ -31,9 +33,23 @@ class Limits:
     text_models: tuple[str, ...] = (MINILM,)
 
 
-UNLIMITED = Limits(**dict.fromkeys(("upload_mb", "unpacked_mb", "files", "features", "text"), _ENDLESS))
+UNLIMITED = Limits(**{field.name: _ENDLESS for field in fields(Limits) if field.type is int})
 
 
 def at_most(limit: int, value: float, what: str) -> None:
     if value > limit:
         raise TooLargeError(f"{what} is {value:,}, past this server's limit of {limit:,}")
+
+
+def check_offered(settings: CommonOptions, limits: Limits) -> None:
+    if settings.backbone is not None and settings.backbone not in limits.backbones:
+        raise UserError(
+            f"this server has no backbone {settings.backbone!r}: choose one of {', '.join(limits.backbones)}"
+        )
+    if settings.text_model is not None and settings.text_model not in limits.text_models:
+        raise UserError(
+            f"this server has no text model {settings.text_model!r}: choose one of "
+            f"{', '.join(limits.text_models)}"
+        )
+    at_most(limits.epochs, settings.epochs or 0, "--epochs")
+    at_most(limits.image_size, settings.image_size or 0, "--image-size")

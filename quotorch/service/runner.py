@@ -3,21 +3,17 @@
 import contextlib
 import json
 import logging
-import os
 import subprocess
-import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-from quotorch.service.store import Store
+from quotorch.service.processes import spawn
+from quotorch.service.store import Store, StoreError
 
 _POLL_SECONDS = 0.2
 _DOOMED_SECONDS = 3
-# With the server's import path: `python -m` would prefer whatever lies in the current folder.
-_START = (
-    "import sys; sys.path[:] = sys.argv[4:]; from quotorch.service import worker; worker.main(*sys.argv[1:4])"
-)
+_RETRY_SECONDS = 3
 
 
 class Runner:
@@ -50,12 +46,17 @@ class Runner:
         self._store.tidy(job)
 
     def _work(self) -> None:
+        log, said = logging.getLogger(__name__), ""
         while not self._stopping.wait(_POLL_SECONDS):
             try:
                 self._run_next()
-            except Exception:  # such as a full disk, which may pass
-                logging.getLogger(__name__).exception("cannot run the next job")
-                self._stopping.wait(10)
+                said = ""
+            except Exception as error:  # such as a full disk, which may pass
+                if str(error) != said:
+                    foreseen = isinstance(error, OSError | StoreError)
+                    log.error("Cannot run the next job: %s", error, exc_info=not foreseen)
+                said = str(error)
+                self._stopping.wait(_RETRY_SECONDS)
 
     def _run_next(self) -> None:
         with self._lock:
@@ -66,6 +67,7 @@ class Runner:
                 worker = self._workers[job] = self._spawn(job)
             except OSError as error:
                 self._store.update(job, "failed", error=f"the worker could not start: {error.strerror}")
+                self._store.tidy(job)
                 return
         with worker:
             code = worker.wait()
@@ -84,13 +86,6 @@ class Runner:
 
     def _spawn(self, job: str) -> subprocess.Popen[bytes]:
         files = self._store.files(job)
-        environment = {name: value for name, value in os.environ.items() if name != "QUOTORCH_TOKEN"}
+        arguments = str(self._store.folder), job, json.dumps(self._machine)
         with files.log.open("ab") as log:
-            return subprocess.Popen(
-                [sys.executable, "-c", _START, self._store.folder, job, json.dumps(self._machine), *sys.path],
-                stdin=subprocess.PIPE,  # it closes when the server dies, and so ends the worker
-                stdout=log,
-                stderr=log,
-                env=environment | {"QUOTORCH_CACHE": str(files.work / "cache")},
-                start_new_session=True,  # Ctrl-C is for the server
-            )
+            return spawn("worker", *arguments, cache=str(files.work / "cache"), stdout=log, stderr=log)

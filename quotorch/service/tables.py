@@ -12,6 +12,7 @@ from quotorch.data.samples import GUESSED, Columns
 from quotorch.data.sheets import PARQUET_SUFFIXES
 from quotorch.data.table import lists_images
 from quotorch.service.limits import MEGABYTE, Limits, at_most
+from quotorch.service.stated import parquet_size
 
 TABLE_SUFFIXES = (".csv", ".tsv", *PARQUET_SUFFIXES)
 _LONGEST_LINE = MEGABYTE
@@ -62,15 +63,4 @@ def _check_unread(path: Path, limits: Limits) -> None:
                 at_most(_LONGEST_LINE, len(line), "a line's length")
                 at_most(10 * limits.files, number, "the number of lines")  # a text may take several
         return
-    import pyarrow.parquet
-
-    try:
-        stated = pyarrow.parquet.read_metadata(path)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} is no Parquet file, or is damaged: {error}") from error
-    at_most(limits.files, stated.num_rows, "the table's row count")
-    groups = [stated.row_group(place) for place in range(stated.num_row_groups)]
-    cells = sum(group.column(place).num_values for group in groups for place in range(group.num_columns))
-    at_most(2 * limits.features, cells // max(stated.num_rows, 1), "the number of cells in a row")
-    size = max(4 * cells, sum(group.total_byte_size for group in groups))
-    at_most(limits.unpacked_mb, size // MEGABYTE, "the unpacked size in MB")
+    at_most(limits.unpacked_mb, parquet_size(path, limits) // MEGABYTE, "the unpacked size in MB")

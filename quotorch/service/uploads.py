@@ -15,13 +15,13 @@ from quotorch.data.arrays import naming_damage, read_arrays
 from quotorch.data.reading import read_folder, unwrapped
 from quotorch.data.samples import GUESSED, Columns
 from quotorch.runs import storage
-from quotorch.service.limits import MEGABYTE, UNLIMITED, Limits, TooLargeError, at_most
+from quotorch.service.limits import LONGEST_MESSAGE, MEGABYTE, UNLIMITED, Limits, TooLargeError, at_most
+from quotorch.service.stated import ARRAYS
 from quotorch.service.tables import read_loose_files
 
 # The client lists each image and its label in this file, so that any text can be a label.
 LISTING = ".quotorch-labels.json"
 TEXTS = ".quotorch-texts.json"
-ARRAYS = ".quotorch-features.npz"
 TABLE = ".quotorch-table"  # with its suffix, the name of a table that was sent as it is
 COLUMNS = "quotorch_columns"  # the array in which the client says what table the features came from
 ENTRY_BYTES = 1000  # of an archive's directory, or of the listing, for one file
@@ -53,10 +53,11 @@ def samples_in(folder: Path, columns: Columns = GUESSED, limits: Limits | None =
 
 def as_uploaded(message: object, folder: Path) -> str:
     """The message with the client's names for the files, and none of the server's."""
-    text = str(message)
+    text = str(message)[: 10 * LONGEST_MESSAGE]
     for name in (ARRAYS, TEXTS, f"{TABLE}.csv", f"{TABLE}.parquet"):
         text = text.replace(str(folder / name), "the upload")
-    return re.sub(re.escape(str(folder)) + r"([/\\]?)", lambda found: "" if found[1] else "the upload", text)
+    text = re.sub(re.escape(str(folder)) + r"([/\\]?)", lambda found: "" if found[1] else "the upload", text)
+    return text[:LONGEST_MESSAGE]
 
 
 def _arrays(path: Path) -> Samples:

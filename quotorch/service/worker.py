@@ -1,5 +1,6 @@
 """The process that trains one job."""
 
+import contextlib
 import json
 import os
 import sys
@@ -16,8 +17,8 @@ from quotorch._table import printable
 from quotorch.data.samples import Columns
 from quotorch.runs import storage
 from quotorch.runs.folder import Run
-from quotorch.service import uploads
-from quotorch.service.store import Job, Store
+from quotorch.service import disk, uploads
+from quotorch.service.store import MOST_WARNINGS, Job, Store
 from quotorch.training.job import train_run
 from quotorch.training.loop import TrainingWarning
 from quotorch.training.settings import Settings
@@ -27,9 +28,11 @@ def work_on(job: Job, store: Store, machine: dict[str, Any]) -> None:
     files, notes = store.files(job.id), list(job.warnings)
 
     def note(message: Warning | str, *_: Any, **__: Any) -> None:
-        print(message, file=sys.stderr)
-        if isinstance(message, TrainingWarning) and str(message) not in notes:  # the data's came with the job
-            notes.append(str(message))
+        _log(message)
+        text = uploads.as_uploaded(message, files.data)
+        # The data's warnings came with the job.
+        if isinstance(message, TrainingWarning) and text not in notes and len(notes) < MOST_WARNINGS:
+            notes.append(text)
             store.update(job.id, "running", warnings=notes)
 
     def watch(progress: dict[str, Any]) -> None:
@@ -49,12 +52,18 @@ def work_on(job: Job, store: Store, machine: dict[str, Any]) -> None:
         with storage.replacing(files.model) as scratch, zipfile.ZipFile(scratch, "w") as model:
             for path in filter(Path.exists, run.finished_files()):
                 model.write(path, path.name)
-    except Exception as error:
-        traceback.print_exc()
-        reason = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        store.update(job.id, "failed", error=printable(uploads.as_uploaded(reason, files.data)))
-    else:
         store.update(job.id, "finished", scores=summary.scores, helped=summary.helped)
+    except Exception as error:
+        _log(traceback.format_exc())
+        reason = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        if disk.is_full(error) or not disk.has_room(files.folder):  # libraries have their own words for it
+            reason = disk.FULL
+        store.update(job.id, "failed", error=printable(uploads.as_uploaded(reason, files.data)))
+
+
+def _log(message: object) -> None:
+    with contextlib.suppress(OSError):  # the log is on the store's disk
+        print(message, file=sys.stderr)
 
 
 def _end_with_the_server() -> None:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import random
 import subprocess
 import sys
 import time
@@ -40,7 +41,14 @@ class Server:
         self.http.close()
 
     def workers(self):
-        return psutil.Process(self.process.pid).children()
+        return self.children("worker")
+
+    def children(self, module):
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.Error):
+                found += [child] * (f"service.{module} " in " ".join(child.cmdline()))
+        return found
 
     def post(self, data, **settings):
         content = data if isinstance(data, bytes) else data.read_bytes()
@@ -77,6 +85,21 @@ def serving(*arguments, **options):
         yield server
     finally:
         server.kill()
+
+
+def npy(array):
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
+def damaged(content, count):
+    """Seeded copies of the content: some are cut short, some have a bit flipped, and some a run of noise."""
+    dice = random.Random(len(content))
+    for turn in range(count):
+        at = dice.randrange(len(content))
+        change = [b"", bytes([content[at] ^ 1 << dice.randrange(8)]), dice.randbytes(8)][turn % 3]
+        yield content[:at] + (change and change + content[at + len(change) :])
 
 
 def until(get, good=bool):

@@ -9,9 +9,12 @@ import subprocess
 import sys
 import warnings
 import zipfile
+from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
+import pyarrow.parquet
 import pytest
 
 from quotorch._errors import UserError
@@ -155,6 +158,23 @@ def test_bad_job(server, case):
 )
 def test_bad_form(server, request_, cause):
     assert cause in refused(server, server.http.post("/v1/jobs", **request_), 422)
+
+
+def test_what_an_upload_decodes_to_stays_out_of_the_server(server):
+    process = psutil.Process(server.process.pid)
+    assert "--dim" in refused(server, server.post(FEATURES, dim=7), 422)
+    assert not any("torch" in Path(one.path).name for one in process.memory_maps())
+    # 4 GB of text, in a file that states 100 kB.
+    places = pyarrow.array(np.zeros(40 * 1000, np.int32))
+    texts = pyarrow.DictionaryArray.from_arrays(places, ["x" * 100_000])
+    table = pyarrow.table(
+        {"embedding": pyarrow.ListArray.from_arrays(np.arange(41) * 1000, texts), "label": LABELS}
+    )
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(table, file, store_schema=False)
+    assert "MB of memory" in refused(server, server.post(file.getvalue()), 413)
+    assert process.memory_info().rss < 200e6
+    assert "--dim" in refused(server, server.post(FEATURES, dim=7), 422)
 
 
 def test_an_upload_of_unstated_length_is_cut_off(server):

@@ -5,14 +5,17 @@ import json
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
+import uvicorn
 
 import quotorch as qt
+from quotorch.service.checker import Checker
 from tests.data_sets import TINY_NET, command, refusal, report_of, write_features, write_images
 from tests.service.serving import TOKEN, entries_of, serving, until, zipped
 
@@ -186,6 +189,18 @@ def test_a_store_is_refused_if_it_is_foreign_newer_damaged_or_taken(server, tmp_
     assert "is damaged" in said("damaged")
     assert "another server" in said(server.store)
     assert "cannot listen" in said("new", server.port)
+
+
+def test_a_quiet_server_shows_the_port_that_it_picked_and_no_token(tmp_path, monkeypatch):
+    ports = []
+    monkeypatch.setattr(tempfile, "tempdir", None)  # which the server changes
+    monkeypatch.setattr(Checker, "ask", lambda *_, **__: None)
+    monkeypatch.setattr(uvicorn.Server, "run", lambda _, sockets: ports.append(sockets[0].getsockname()[1]))
+    assert (
+        command("serve", "--store", "store", "-q", "--port", 0).stdout
+        == f"Serving on http://127.0.0.1:{ports[0]}\n"
+    )
+    assert command("serve", "--store", "store", "-q", "--port", ports[0]).stdout == ""
 
 
 def test_a_store_of_format_1_opens(tmp_path):

@@ -12,16 +12,10 @@ from quotorch.service import admission, archive, uploads
 from quotorch.service.limits import Limits, TooLargeError
 from quotorch.service.packing import pack
 from quotorch.training.settings import Settings
-from tests.service.serving import zipped
+from tests.service.serving import npy, zipped
 
 TABLE = pd.DataFrame({"u": [0.5, 1.5, 2.5, 3.5], "v": [4.0, 3.0, 2.0, 1.0], "label": list("abab")})
 TEXTS = pd.DataFrame({"text": ["=1+1", "é, ü", "../x", "long " * 9], "label": list("abab")})
-
-
-def npy(array):
-    file = io.BytesIO()
-    np.save(file, array)
-    return file.getvalue()
 
 
 @pytest.fixture
