@@ -3,15 +3,23 @@
 import click
 import torch
 
-from benchmarks import clients, growth, solvers, steps, timing
+from benchmarks import clients, growth, solvers, steps, timing, waiting
 from benchmarks.chart import save_chart
 
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(steps.stiefel, steps.many, steps.quotient, clients.triplets, clients.retrieval, clients.search),
+        *(
+            steps.stiefel,
+            steps.mixed,
+            steps.many,
+            steps.quotient,
+            clients.triplets,
+            clients.retrieval,
+            clients.search,
+        ),
         *(solvers.solvers, solvers.iteration, growth.solver_growth),
-        *(steps.plain, steps.resnet, steps.others, growth.growth),
+        *(steps.plain, steps.resnet, steps.others, growth.growth, waiting.start_up),
     )
 }
 

@@ -51,7 +51,13 @@ def retrieval(device):
     ours, theirs = (call() for call in contenders.values())
     expected = [theirs[name] for name in names]
     torch.testing.assert_close([ours.recall[1], ours.map_at_r, ours.r_precision], expected, atol=1e-4, rtol=0)
-    print_rows("retrieval scores, 20,000×128", median_seconds(contenders, rounds=5))
+    print_rows("retrieval scores, 20,000×128", median_seconds(contenders, rounds=3))
+    by_size = {}
+    for size in (5, 200, 2000, 10_000):
+        labels = torch.arange(20_000) // size
+        x = (torch.randn(4_000, 128)[labels] + 1.5 * torch.randn(20_000, 128)).to(device)
+        by_size[f"{size:,} a class"] = functools.partial(qt.evaluation.retrieval, x, labels)
+    print_rows("the same, by the classes' size", median_seconds(by_size, rounds=3))
 
 
 def search(_):

@@ -3,6 +3,7 @@
 import quotorch as qt  # isort: skip (first, as it quiets geoopt's import)
 
 import copy
+import functools
 import importlib.util
 
 import geoopt
@@ -10,8 +11,9 @@ import geotorch
 import torch
 
 from benchmarks.timing import median_seconds, print_rows
+from quotorch._device import has_fast_bfloat16
 
-SIZES = [(784, 20), (1024, 128), (2048, 512)]
+SIZES = [(784, 20), (1024, 128), (2048, 512), (768, 768)]
 SETTINGS = {"lr": 0.01, "momentum": 0.9}
 PEER = "geoopt `Stiefel(canonical=False)`"
 
@@ -85,6 +87,28 @@ def stiefel(device):
         print_rows(f"Stiefel rSGD-M step, {n}×{p}", median_seconds(contenders, rounds=31, burst=0.05))
 
 
+def mixed(device):
+    """A call is 16 steps, so that it holds an exact one. The gradients change, as in training."""
+    print(f"| this CPU has {'' if has_fast_bfloat16() else 'no '}bfloat16 instructions | | | |")
+    for n, p in SIZES[1:]:
+        one, gradients = problem(n, p, device), torch.randn(16, n, p, device=device) / n**0.5
+        contenders = {}
+        for name, kind, manifold in [
+            ("quotorch, mixed", qt.optim.RiemannianSGD, qt.manifolds.Stiefel(precision="mixed")),
+            ("quotorch, full", qt.optim.RiemannianSGD, qt.manifolds.Stiefel()),
+            (PEER, geoopt.optim.RiemannianSGD, geoopt.Stiefel(canonical=False)),
+        ]:
+            optimizer = optimizer_of(kind, manifold, one, lr=0.005, momentum=0.9)
+            contenders[name] = functools.partial(_steps_along, optimizer, gradients)
+        print_rows(f"16 Stiefel rSGD-M steps, {n}×{p}", median_seconds(contenders, rounds=5))
+
+
+def _steps_along(optimizer, gradients):
+    for gradient in gradients:
+        optimizer.param_groups[0]["params"][0].grad = gradient.clone()  # geoopt writes into it
+        optimizer.step()
+
+
 def many(device):
     problems = [problem(64, 16, device) for _ in range(200)]
     _check_equal_to_geoopt(*problems)
@@ -108,7 +132,7 @@ def _parametrized_step(constrain, gradient):
 
 def others(device):
     """Apart from `stiefel`, as these take seconds a step."""
-    for n, p in SIZES:
+    for n, p in SIZES[:3]:
         one = problem(n, p, device)
         contenders = {
             "quotorch": ours(one).step,

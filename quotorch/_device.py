@@ -1,4 +1,6 @@
-"""Two questions about a tensor's device: is reading a value cheap, and are matrix products exact?"""
+"""Questions about a device: is reading a value cheap, are matrix products exact, and is bfloat16 fast?"""
+
+import functools
 
 import torch
 from torch import Tensor
@@ -12,10 +14,21 @@ def reads_are_free(tensor: Tensor) -> bool:
     """Whether Python may branch on the tensor's values.
 
     On a GPU, reading a value waits for all queued work, and neither a CUDA graph nor a compiled graph can
-    contain a read. Apple's GPUs count as free all the same, because the code that avoids reads needs float64,
-    which they lack.
+    contain a read.
     """
-    return (tensor.is_cpu or tensor.is_mps) and not torch.compiler.is_compiling()
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+def may_check_results(tensor: Tensor) -> bool:
+    """Whether a step may compute the quick way first, and then check that this was accurate enough."""
+    return reads_are_free(tensor) and products_are_exact(tensor)
+
+
+@functools.cache
+def has_fast_bfloat16() -> bool:
+    """Whether the CPU has instructions for bfloat16. Without them, it is far slower than float32."""
+    abilities = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch can't tell
+    return torch.backends.mkldnn.is_available() and any(map(abilities.get, ("avx512_bf16", "amx_bf16")))
 
 
 def products_are_exact(tensor: Tensor) -> bool:

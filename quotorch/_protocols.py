@@ -8,7 +8,7 @@ it has another metric, so the fast paths of that manifold would be wrong for it.
 the metric does not matter.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeGuard
 
 import geoopt
@@ -46,6 +46,13 @@ class FreeStepper(Stepper, Protocol):
 
         The optimizers follow this gradient in place of `gradient`, and then never call `project_`.
         """
+
+
+class RememberingStepper(Stepper, Protocol):
+    """A stepper that keeps something from one step to the next."""
+
+    def remember_in(self, entry: Callable[[str, Tensor], Tensor]) -> None:
+        """`entry(name, like)` gives a tensor of the optimizer's state, shaped `like`, zero at first."""
 
 
 class Chart(Protocol):
@@ -125,6 +132,10 @@ def has_stepper(manifold: object, *, forwarded: bool = False) -> TypeGuard[HasSt
 
 def has_free_gradient(stepper: object) -> TypeGuard[FreeStepper]:
     return hasattr(stepper, "free_gradient")
+
+
+def remembers(stepper: object) -> TypeGuard[RememberingStepper]:
+    return hasattr(stepper, "remember_in")
 
 
 def has_chart(manifold: object) -> TypeGuard[HasChart]:

@@ -1,7 +1,5 @@
 """A batch's distances and pairs, in at least float32 whatever the embeddings' dtype."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -47,30 +45,9 @@ def squared_distances(x: Tensor) -> Tensor:
 
 
 def weighted_distance_sum(x: Tensor, weights: Tensor) -> Tensor:
-    """Σ wᵢⱼ‖xᵢ − xⱼ‖² for constant weights: tr(xᵀΔx), with Δ the Laplacian of w + wᵀ."""
-    return _LaplacianForm.apply(x, weights)
-
-
-class _LaplacianForm(torch.autograd.Function):
-    """Computes tr(xᵀΔx). The forward pass finds Δx, which is half the gradient, so backward reuses it."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor) -> Tensor:
-        pull = _laplacian_times(x, weights)
-        ctx.save_for_backward(x, weights, pull)
-        return torch.dot(x.flatten(), pull.flatten())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        x, weights, pull = ctx.saved_tensors
-        if torch.is_grad_enabled():  # a second derivative needs Δx as a function of x
-            pull = _laplacian_times(x, weights)
-        return pull * (2 * grad), None
-
-
-def _laplacian_times(x: Tensor, weights: Tensor) -> Tensor:
+    """Σ wᵢⱼ‖xᵢ − xⱼ‖² for constant weights. It takes one product forward, and one backward."""
     degree = weights.sum(0).add_(weights.sum(1))
-    return (degree[:, None] * x).addmm_(weights, x, alpha=-1).addmm_(weights.T, x, alpha=-1)
+    return torch.dot(x.flatten(), torch.addmm(degree[:, None] * x, weights, x, alpha=-2).flatten())
 
 
 def positives_of(labels: Tensor, most: int | None, anchors: slice) -> tuple[Tensor, Tensor]:

@@ -12,34 +12,45 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quotorch._device import may_check_results
 from quotorch._precision import widest
 from quotorch.manifolds import _small
-from quotorch.manifolds._linalg import gram_of, identity_like, inverse_cholesky_factor, product
-from quotorch.manifolds._solvers import may_try_in_own_dtype
+from quotorch.manifolds._linalg import gram_of, identity_like, inverse_cholesky_factor, product, times
+from quotorch.manifolds._unchecked import exact_gram, exact_product
 
 
 def damped_gradient(x: Tensor, euclidean: Tensor) -> Tensor:
-    if may_try_in_own_dtype(x):
-        gram, floor = gram_of(x), _floor(x.dtype, torch.float64)
-        if _small.is_small_host_matrix(gram):
-            inverse = _small_damped_inverse(gram.numpy(), euclidean, floor)
-            if inverse is not None:
-                return times(euclidean, inverse)
-        else:
-            inverse, failed, damping = _damped_inverse(gram, euclidean, floor)
-            if not failed.any() and damping.max().item() < np.inf:
-                return times(euclidean, inverse)
-    wide = widest(euclidean)  # in the widest dtype no factorization fails, so no value need be read
+    if not may_check_results(x):
+        return _unchecked_damped_gradient(x, euclidean)
+    gram, floor = gram_of(x), _floor(x.dtype, torch.float64)
+    if _small.is_small_host_matrix(gram):
+        inverse = _small_damped_inverse(gram.numpy(), euclidean, floor)
+        if inverse is not None:
+            return times(euclidean, inverse)
+    else:
+        inverse, failed, damping = _damped_inverse(gram, euclidean, floor)
+        if not failed.any() and damping.max().item() < np.inf:
+            return times(euclidean, inverse)
+    wide = widest(euclidean)  # in the widest dtype no factorization fails
     inverse, _, _ = _damped_inverse(gram_of(widest(x)), wide, _floor(x.dtype, wide.dtype))
     return times(wide, inverse).to(x.dtype)
 
 
-def times(u: Tensor, symmetric: Tensor) -> Tensor:
-    """u @ symmetric, with the result in u's memory layout.
+def _unchecked_damped_gradient(x: Tensor, euclidean: Tensor) -> Tensor:
+    """For a GPU. With no wider dtype to fall back on, it scales its input and shifts G by more."""
+    limits = torch.finfo(x.dtype)
+    size, slope = (a.abs().amax((-2, -1), keepdim=True).clamp_min(limits.tiny**0.25) for a in (x, euclidean))
+    gram, euclidean = exact_gram(x / size), euclidean / slope
+    identity, least = identity_like(gram), _norm(gram).clamp_min(limits.eps) * (16 * limits.eps)
 
-    Layers store their weights transposed, and operations on mixed layouts are slow.
-    """
-    return product(symmetric, u.mT).mT if u.stride(-2) == 1 else product(u, symmetric)
+    def inverse_root(shift: Tensor) -> Tensor:
+        root, failed = inverse_cholesky_factor(torch.addcmul(gram, shift, identity), identity)
+        return torch.where(failed[..., None, None] == 0, root, identity * (_norm(gram) + shift).rsqrt())
+
+    scale = slope / size / size
+    damping = _norm(exact_product(euclidean, inverse_root(least))) * (scale / size)
+    root = inverse_root(torch.maximum(damping, least).clamp_max(limits.max**0.5))
+    return exact_product(euclidean, exact_product(root, root.mT)) * scale
 
 
 def _floor(stored: torch.dtype, wide: torch.dtype) -> float:

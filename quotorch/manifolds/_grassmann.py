@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from quotorch._precision import in_working_precision, widest
-from quotorch._protocols import Stepper
-from quotorch.manifolds._linalg import add_product_, angles, polar_factor, product
+from quotorch.manifolds._linalg import angles, polar_factor
 from quotorch.manifolds._orthonormal import Orthonormal, OrthonormalStepper
+from quotorch.manifolds._unchecked import exact_product
 
 
 class Grassmann(Orthonormal):
@@ -22,6 +22,11 @@ class Grassmann(Orthonormal):
     Only the span of the columns matters. So this manifold suits a cost that is the same for U and UR, for
     every orthogonal or unitary R. A step never turns the basis within its span, so use `Stiefel` for any
     other cost.
+
+    Args:
+        precision: With `"mixed"`, the optimizers find a step's corrections in bfloat16, on a CPU that has
+            instructions for that. The weight stays in float32, within 1e-4 of orthonormal. Elsewhere it is
+            the same as `"full"`.
     """
 
     name = "Grassmann"
@@ -75,15 +80,7 @@ class Grassmann(Orthonormal):
         """
         return super().blend(x, y @ polar_factor(y.mH @ x), weight)
 
-    def stepper(self, x: Tensor) -> Stepper:
-        """Give the optimizers their fast path.
-
-        Args:
-            x: The point to step from, which the stepper moves in place.
-
-        Returns:
-            The operations of one optimizer step.
-        """
+    def _exact_stepper(self, x: Tensor) -> OrthonormalStepper:
         return _GrassmannStepper(x)
 
     def _not_tangent(self, overlap: Tensor) -> Tensor:
@@ -91,13 +88,15 @@ class Grassmann(Orthonormal):
 
 
 class _GrassmannStepper(OrthonormalStepper):
-    def project_(self, u: Tensor) -> Tensor:
-        return add_product_(u, self.x, product(self.adjoint, u), alpha=-1.0)
+    turns_vectors = True
+
+    def normal_part(self, overlap: Tensor) -> tuple[Tensor, float]:
+        return overlap, 1.0
 
     def move_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
         before = self.x.clone() if carried else self.x
         super().move_(direction, length)
         if carried:  # QR turns the basis a little, and momentum must turn with it
-            turn = product(before.mH, self.x)
+            turn = exact_product(before.mH, self.x)
             for vector in carried:
-                vector.copy_(product(vector, turn))
+                vector.copy_(exact_product(vector, turn))

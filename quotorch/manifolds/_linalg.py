@@ -29,6 +29,14 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left, right) if left.dim() == 2 else left @ right
 
 
+def times(u: Tensor, square: Tensor) -> Tensor:
+    """u @ square, with the result in u's memory layout.
+
+    Layers store their weights transposed, and operations on mixed layouts are slow.
+    """
+    return product(square.mT, u.mT).mT if u.stride(-2) == 1 else product(u, square)
+
+
 def gram_of(y: Tensor) -> Tensor:
     if y.shape[-2] <= _LONGEST_SUM:
         return product(y.mH, y)
@@ -42,10 +50,16 @@ def inverse_cholesky_factor(gram: Tensor, identity: Tensor) -> tuple[Tensor, Ten
 
 
 def determinant_sign(a: Tensor) -> Tensor:
-    # After torch.set_num_threads, MKL's LU can hang on a batch of matrices with more than about 150 rows.
-    if a.is_cpu and a.dim() > 2 and a.shape[-1] > 128:
-        return torch.stack([determinant_sign(one) for one in a])
-    return torch.linalg.slogdet(a).sign
+    return torch.stack(list(map(determinant_sign, a))) if _may_hang(a) else torch.linalg.slogdet(a).sign
+
+
+def inverse_of(a: Tensor) -> Tensor:
+    return torch.stack(list(map(inverse_of, a))) if _may_hang(a) else torch.linalg.inv_ex(a).inverse
+
+
+def _may_hang(a: Tensor) -> bool:
+    """After torch.set_num_threads, MKL's LU can hang on a batch of matrices with more than about 150 rows."""
+    return a.is_cpu and a.dim() > 2 and a.shape[-1] > 128
 
 
 def angles(sines: Tensor, cosines: Tensor) -> Tensor:

@@ -6,17 +6,27 @@ Uᴴ is the conjugate transpose, which is Uᵀ for a real point.
 import torch
 from torch import Tensor
 
+from quotorch._checks import check_choice
+from quotorch._device import may_check_results
 from quotorch._precision import in_working_precision, widest
 from quotorch._protocols import Chart, Stepper
 from quotorch.manifolds._linalg import add_product_, identity_like, polar_factor, product, sym
 from quotorch.manifolds._matrix import TallMatrices, Verdict, rounding_allowance
+from quotorch.manifolds._mixed import MixedStepper, mixing_pays
 from quotorch.manifolds._qr import q_factor, write_q_factor_
+from quotorch.manifolds._unchecked import exact_product, shortened, unchecked_q_factor
 
 
 class Orthonormal(TallMatrices):
     """The Stiefel manifold with the QR retraction. Subclasses override what differs for them."""
 
     _takes_complex = True
+    precision = "full"  # pickles of the first release have none
+
+    def __init__(self, *, precision: str = "full") -> None:
+        super().__init__()
+        check_choice("precision", precision, ("full", "mixed"))
+        self.precision = precision
 
     @in_working_precision
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
@@ -79,6 +89,13 @@ class Orthonormal(TallMatrices):
         Returns:
             The operations of one optimizer step.
         """
+        exact = self._exact_stepper(x)
+        return MixedStepper(exact) if self.precision == "mixed" and mixing_pays(x) else exact
+
+    def extra_repr(self) -> str:
+        return "" if self.precision == "full" else f"precision={self.precision!r}"
+
+    def _exact_stepper(self, x: Tensor) -> "OrthonormalStepper":
         return OrthonormalStepper(x)
 
     def _chart(self, x: Tensor, euclidean: Tensor, previous: object) -> Chart:
@@ -114,15 +131,24 @@ class Orthonormal(TallMatrices):
 class OrthonormalStepper:
     """A `Stepper` that takes four n×p×p products a step: two to project, and two to orthonormalize."""
 
+    turns_vectors = False  # whether carried vectors must follow QR's turn of the basis
+
     def __init__(self, x: Tensor) -> None:
-        self.x, self.adjoint = x, x.mH
+        self.x, self.checked = x, may_check_results(x)
 
     def gradient(self, euclidean: Tensor, *, decay: float = 0.0, projected: bool = False) -> Tensor:
         return euclidean  # ‖x‖ is constant, so there is nothing to decay
 
+    def normal_part(self, overlap: Tensor) -> tuple[Tensor, float]:
+        """The S and c for which c·US is the part of ξ that is not tangent, given the overlap Uᴴξ."""
+        return torch.add(overlap, overlap.mH), 0.5
+
     def project_(self, u: Tensor) -> Tensor:
-        overlap = product(self.adjoint, u)
-        return add_product_(u, self.x, torch.add(overlap, overlap.mH), alpha=-0.5)
+        if self.checked:
+            normal, share = self.normal_part(product(self.x.mH, u))
+            return add_product_(u, self.x, normal, alpha=-share)
+        normal, share = self.normal_part(exact_product(self.x.mH, u))
+        return u.sub_(exact_product(self.x, normal), alpha=share)
 
     def mean_square(self, u: Tensor) -> Tensor:
         if u.is_complex():  # torch counts an entry as two real numbers
@@ -130,9 +156,10 @@ class OrthonormalStepper:
         return (u * u).mean(-1, keepdim=True)
 
     def move_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
-        if isinstance(length, Tensor):
-            direction, length = direction * length, 1.0
-        write_q_factor_(self.x, self._before_qr(direction, length))
+        if self.checked:
+            write_q_factor_(self.x, self._before_qr(direction, float(length)))
+        else:
+            self.x.copy_(unchecked_q_factor(self._before_qr(shortened(direction * length), 1.0)))
 
     def _before_qr(self, direction: Tensor, length: float) -> Tensor:
         return torch.add(self.x, direction, alpha=length)
@@ -145,7 +172,7 @@ class _OrthonormalChart:
 
     def __init__(self, manifold: Orthonormal, x: Tensor, euclidean: Tensor) -> None:
         self.manifold, self.x, self.euclidean = manifold, x, euclidean
-        self.tangent_ = manifold.stepper(x).project_
+        self.tangent_ = manifold._exact_stepper(x).project_
         self.differential = self.tangent_(euclidean.clone())
 
     def precondition(self, covector: Tensor) -> Tensor:
@@ -156,7 +183,7 @@ class _OrthonormalChart:
 
     def retract(self, u: Tensor, length: float) -> Tensor:
         y = self.x.clone()
-        self.manifold.stepper(y).move_(u, length)
+        self.manifold._exact_stepper(y).move_(u, length)
         return y
 
     def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:

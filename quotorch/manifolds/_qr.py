@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quotorch._device import products_are_exact, reads_are_free
-from quotorch._precision import widest
 from quotorch.manifolds import _small
 from quotorch.manifolds._linalg import gram_of, identity_like, inverse_cholesky_factor
 
 # Cholesky QR is kept while it amplifies rounding errors by no more than this.
 _MOST_AMPLIFICATION = 8.0
+_NEAR_IDENTITY = 0.75  # it is safe if every eigenvalue of yᴴy is within this of 1
 _BLOCK = 128  # columns in a block. Narrower products run below BLAS's full speed.
 
 
@@ -30,55 +29,37 @@ def q_factor(y: Tensor) -> Tensor:
 
 
 def write_q_factor_(target: Tensor, y: Tensor) -> None:
-    """Write Q into `target`, for an optimizer's step.
-
-    It reads no value on a device where that would stall.
-    """
-    if not reads_are_free(y):
-        target.copy_(_q_without_branches(y))
+    """Write Q into `target`, for an optimizer's step on the CPU."""
+    if y.dim() == 2 and y.shape[1] >= 2 * _BLOCK and _wrote_by_blocks(target, y):
         return
-    if not products_are_exact(y):
-        target.copy_(q_factor(widest(y)))
-        return
-    blocked = y.dim() == 2 and y.shape[1] >= 2 * _BLOCK
-    inverse = _inverse_r_factor(_gram_by_blocks(y) if blocked else gram_of(y))
+    inverse = _inverse_r_factor(gram_of(y))
     if inverse is None:
         target.copy_(householder_q(y))
-    elif blocked:  # R⁻¹ is triangular, so a block of Q needs only the columns of y up to its own
-        for start in range(0, y.shape[1], _BLOCK):
-            stop = start + _BLOCK
-            target[:, start:stop].addmm_(y[:, :stop], inverse[:stop, start:stop], beta=0)
     elif y.dim() == 2:
         target.addmm_(y, inverse, beta=0)
     else:
         target.copy_(y @ inverse)
 
 
-def _gram_by_blocks(y: Tensor) -> Tensor:
-    """yᴴy with about half the work: it is Hermitian, so only the upper blocks are computed."""
-    gram = y.new_empty(y.shape[1], y.shape[1])
-    for start in range(0, y.shape[1], _BLOCK):
-        stop = start + _BLOCK
-        gram[start:stop, start:].addmm_(y[:, start:stop].mH, y[:, start:], beta=0)
-        gram[stop:, start:stop] = gram[start:stop, stop:].mH
-    return gram
+def _wrote_by_blocks(target: Tensor, y: Tensor) -> bool:
+    """Gram–Schmidt by blocks of columns, with Cholesky QR within each.
 
-
-def _q_without_branches(y: Tensor) -> Tensor:
-    """Cholesky QR that never reads a value, and so cannot check its own accuracy.
-
-    It runs in float64, which TF32 doesn't affect, and whose spare digits make the check needless. A small
-    shift of the diagonal keeps the factorization from failing. A y that is float64 already has no spare
-    digits, so it gets a second pass, on the well-conditioned result of the first.
+    It takes little over half the products, and factorizes nothing large. It gives up, and leaves `target`
+    spoilt, once yᴴy proves too far from I for it to be accurate.
     """
-    q = widest(y)
-    for shifted in (True, False) if y.dtype == q.dtype else (True,):
-        gram = gram_of(q)
+    room = _NEAR_IDENTITY**2
+    for start in range(0, y.shape[1], _BLOCK):
+        done, block = target[:, :start], y[:, start : start + _BLOCK]
+        if start:
+            overlap = torch.mm(done.mH, block)
+            room -= torch.linalg.vector_norm(overlap).item() ** 2
+            block = torch.addmm(block, done, overlap, alpha=-1)
+        gram = gram_of(block)
         identity = identity_like(gram)
-        if shifted:
-            gram = torch.addcmul(gram, gram, identity, value=4 * gram.shape[-1] * 2.0**-52)
-        q = q @ inverse_cholesky_factor(gram, identity)[0]
-    return q
+        if not (room > 0 and torch.dist(gram, identity).item() < _NEAR_IDENTITY):
+            return False
+        target[:, start : start + _BLOCK].addmm_(block, inverse_cholesky_factor(gram, identity)[0], beta=0)
+    return True
 
 
 def _inverse_r_factor(gram: Tensor) -> Tensor | None:
@@ -87,7 +68,7 @@ def _inverse_r_factor(gram: Tensor) -> Tensor | None:
         return inverse
     identity = identity_like(gram)
     inverse, failed = inverse_cholesky_factor(gram, identity)
-    if torch.dist(gram, identity).item() < 0.75:  # most steps: every eigenvalue is within 0.75 of 1
+    if torch.dist(gram, identity).item() < _NEAR_IDENTITY:  # most steps
         return inverse
     # Rounding moves yᵀy's entry (i, j) by about ε‖yᵢ‖‖yⱼ‖, and so QᵀQ's (j, j) by ε Σᵢ ‖yᵢ‖² (R⁻¹)ᵢⱼ².
     amplification = gram.diagonal(dim1=-2, dim2=-1).real.unsqueeze(-2) @ inverse.abs().square()

@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from quotorch._checks import check_choice
+from quotorch._device import may_check_results
 from quotorch._precision import in_working_precision, widest
 from quotorch._protocols import Chart, FreeStepper
-from quotorch.manifolds._damping import damped_gradient, times
+from quotorch.manifolds._damping import damped_gradient
 from quotorch.manifolds._gram import Gram
-from quotorch.manifolds._linalg import add_product_, gram_of, polar_factor
+from quotorch.manifolds._linalg import add_product_, polar_factor, times
 from quotorch.manifolds._matrix import TallMatrices, Verdict, rounding_allowance
 from quotorch.manifolds._quotient_chart import PreconditionedChart, QuotientChart, ScaleInvariantChart
 from quotorch.manifolds._solvers import Solver, solver_at
+from quotorch.manifolds._unchecked import exact_gram, exact_product
 
 _EXPONENTS = {"preconditioned": 1, "scale-invariant": -1, "euclidean": 0}
 
@@ -197,7 +199,7 @@ class _QuotientStepper:
         if self.exponent == 1:
             gradient = damped_gradient(self.x, euclidean)
         elif self.exponent == -1:
-            gradient = times(euclidean, gram_of(self.x))
+            gradient = (times if may_check_results(self.x) else exact_product)(euclidean, exact_gram(self.x))
         return self._decayed(gradient, decay)
 
     def gradient(self, euclidean: Tensor, *, decay: float = 0.0, projected: bool = False) -> Tensor:

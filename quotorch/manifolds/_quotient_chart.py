@@ -13,9 +13,8 @@ from torch import Tensor
 
 from quotorch._flat_chart import FlatChart
 from quotorch._precision import widest
-from quotorch.manifolds._damping import times
 from quotorch.manifolds._gram import eigh_of_gram
-from quotorch.manifolds._linalg import gram_of, identity_like
+from quotorch.manifolds._linalg import gram_of, identity_like, times
 from quotorch.manifolds._matrix import rank_threshold
 
 _RECENT = 0.25  # the last step's weight in the running geometric mean of κ

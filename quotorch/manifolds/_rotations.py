@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from quotorch._device import reads_are_free
 from quotorch._precision import in_working_precision, widest
-from quotorch._protocols import Stepper
 from quotorch.manifolds._linalg import angles, determinant_sign, identity_like, polar_factor
 from quotorch.manifolds._matrix import Verdict
 from quotorch.manifolds._orthonormal import Orthonormal, OrthonormalStepper
@@ -23,7 +23,13 @@ _ARCSINE = [math.comb(2 * k, k) / (4**k * (2 * k + 1)) for k in range(8)]
 
 
 class SpecialOrthogonal(Orthonormal):
-    """Rotations: real matrices of shape (..., n, n) with orthonormal columns and determinant +1."""
+    """Rotations: real matrices of shape (..., n, n) with orthonormal columns and determinant +1.
+
+    Args:
+        precision: With `"mixed"`, the optimizers find a step's corrections in bfloat16, on a CPU that has
+            instructions for that. The weight stays in float32, within 1e-4 of orthonormal. Elsewhere it is
+            the same as `"full"`.
+    """
 
     name = "SpecialOrthogonal"
     _takes_complex = False
@@ -63,15 +69,7 @@ class SpecialOrthogonal(Orthonormal):
         halves = angles(x - y, x + y)  # their singular values are 2·sin(θ/2) and 2·cos(θ/2)
         return 2 * torch.linalg.vector_norm(halves.unsqueeze(-1), dim=(-2, -1), keepdim=keepdim)
 
-    def stepper(self, x: Tensor) -> Stepper:
-        """Give the optimizers their fast path.
-
-        Args:
-            x: The point to step from, which the stepper moves in place.
-
-        Returns:
-            The operations of one optimizer step.
-        """
+    def _exact_stepper(self, x: Tensor) -> OrthonormalStepper:
         return _RotationStepper(x)
 
     def _from_noise(self, noise: Tensor) -> Tensor:
@@ -105,4 +103,6 @@ class _RotationStepper(OrthonormalStepper):
         super().move_(direction, length)
         # An exact step keeps the determinant's sign. The sign can still be wrong if the weight was
         # overwritten, or if the step was so long that x was lost to rounding.
-        self.x[..., -1:].mul_(_orientation(self.x))
+        # A GPU's step is never that long, and there this factorization would double its time.
+        if reads_are_free(self.x):
+            self.x[..., -1:].mul_(_orientation(self.x))

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from quotorch._device import products_are_exact, reads_are_free
+from quotorch._device import may_check_results
 from quotorch.manifolds._gram import FLOAT32_CONDITION, Gram
 from quotorch.manifolds._linalg import gram_of, identity_like, inverse_cholesky_factor
 
@@ -23,13 +23,8 @@ class Solver(Protocol):
     def rotation(self, overlap: Tensor, exponent: int) -> Tensor: ...
 
 
-def may_try_in_own_dtype(x: Tensor) -> bool:
-    """Whether a step may compute in x's own dtype first, and then check that this was accurate enough."""
-    return reads_are_free(x) and products_are_exact(x)
-
-
 def solver_at(x: Tensor, exponent: int) -> Solver:
-    if not may_try_in_own_dtype(x):
+    if not may_check_results(x):
         return _Doubling(x)
     if exponent == 1:
         gram = gram_of(x)

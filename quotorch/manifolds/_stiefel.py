@@ -5,13 +5,11 @@ Sources: Roy et al. (2019) for the QR retraction; Wen and Yin (2013) for the Cay
 Edelman et al. (1998) for geodesics. Distance and logarithm have no closed form.
 """
 
-import torch
 from torch import Tensor
 
 from quotorch._checks import check_choice
 from quotorch._precision import in_working_precision
-from quotorch._protocols import Stepper
-from quotorch.manifolds._linalg import identity_like, polar_factor
+from quotorch.manifolds._linalg import identity_like, inverse_of, polar_factor
 from quotorch.manifolds._orthonormal import Orthonormal, OrthonormalStepper
 from quotorch.manifolds._qr import q_factor
 
@@ -25,13 +23,18 @@ class Stiefel(Orthonormal):
     Args:
         retraction: How a step is brought back onto the manifold: `"qr"`, which is the fastest, `"polar"`,
             which is of second order, or `"cayley"`.
+        precision: With `"mixed"`, the optimizers find a step's corrections in bfloat16, on a CPU that has
+            instructions for that. The weight stays in float32, within 1e-4 of orthonormal. Elsewhere it is
+            the same as `"full"`.
     """
 
     name = "Stiefel"
 
-    def __init__(self, *, retraction: str = "qr") -> None:
-        super().__init__()
+    def __init__(self, *, retraction: str = "qr", precision: str = "full") -> None:
+        super().__init__(precision=precision)
         check_choice("retraction", retraction, ("qr", "polar", "cayley"))
+        if precision == "mixed" and retraction != "qr":
+            raise ValueError(f"precision='mixed' needs the retraction 'qr', and not {retraction!r}")
         self.retraction = retraction
 
     @in_working_precision
@@ -50,19 +53,11 @@ class Stiefel(Orthonormal):
         """Raises `NotImplementedError`, as the logarithm has no closed form."""
         raise NotImplementedError("Stiefel has no exact logarithm: proju(x, y − x) is one to first order")
 
-    def stepper(self, x: Tensor) -> Stepper:
-        """Give the optimizers their fast path.
-
-        Args:
-            x: The point to step from, which the stepper moves in place.
-
-        Returns:
-            The operations of one optimizer step.
-        """
+    def _exact_stepper(self, x: Tensor) -> OrthonormalStepper:
         return OrthonormalStepper(x) if self.retraction == "qr" else _CurveStepper(x, self.retraction)
 
     def extra_repr(self) -> str:
-        return f"retraction={self.retraction!r}"
+        return ", ".join(filter(None, [f"retraction={self.retraction!r}", super().extra_repr()]))
 
 
 def _polar(x: Tensor, u: Tensor) -> Tensor:
@@ -77,7 +72,7 @@ def _cayley(x: Tensor, u: Tensor) -> Tensor:
     a = x.mH @ u
     normal = u - x @ a
     core = identity_like(a) - (a - a.mH) / 4 + normal.mH @ normal / 4
-    return (2 * x + normal) @ torch.linalg.inv_ex(core).inverse - x
+    return (2 * x + normal) @ inverse_of(core) - x
 
 
 _CURVES = {"polar": _polar, "cayley": _cayley}

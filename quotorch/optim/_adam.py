@@ -70,7 +70,7 @@ class RiemannianAdam(Riemannian, torch.optim.Adam):
         # If transport is a projection, the mean may stay unprojected: the `project_` in the last line carries
         # all past gradients to this point at once.
         mean = point.vector("exp_avg").lerp_(gradient, 1 - beta1)
-        square = stepper.mean_square(gradient)
+        square = point.mean_square(gradient)
         second = point.moment("exp_avg_sq", square).lerp_(square, 1 - beta2)
         if group["amsgrad"]:
             second = point.moment("max_exp_avg_sq", square).clamp_min_(second)

@@ -8,7 +8,7 @@ from torch import Tensor
 from quotorch._device import reads_are_free
 from quotorch._parameters import label_of
 from quotorch._precision import in_precision
-from quotorch._protocols import layout_and_base
+from quotorch._protocols import layout_and_base, remembers
 from quotorch._sharding import is_sharded, whole, write_
 from quotorch.optim._stepper import stepper_at
 
@@ -37,6 +37,8 @@ class Point:
         if self._narrow:
             self.x += self.vector("rounding")
         self.stepper = stepper_at(self.manifold, self.x, projected=group.get("gradient") == "projected")
+        if remembers(self.stepper):
+            self.stepper.remember_in(self.moment)
 
     def vector(self, name: str) -> Tensor:
         """A vector of the optimizer's state, zero at first. It is stored in the parameter's shape."""
@@ -57,6 +59,11 @@ class Point:
                 entries = (entries.real + entries.imag) / 2
             self.state[name] = entries.sum_to_size(like.shape) * (like.numel() / entries.numel())
         return self.state[name]
+
+    def mean_square(self, u: Tensor) -> Tensor:
+        """The stepper's second moment, held finite: a running mean of infinity would turn into NaN."""
+        square = self.stepper.mean_square(u)
+        return square.clamp_max(torch.finfo(square.dtype).max / 2)
 
     def count_step(self) -> float | Tensor:
         """Count this step, and return its number, from 1.
@@ -83,8 +90,10 @@ class Point:
             self._parameter.copy_(self._as_weight(self.x))
         if self._narrow:
             # A step below a 16-bit weight's resolution would be lost, so keep the rounding error for the
-            # next.
-            torch.sub(self.x, self.x.to(self._parameter.dtype), out=self.vector("rounding"))
+            # next. A NaN is not kept, or it would spoil good weights that are loaded later.
+            torch.sub(self.x, self.x.to(self._parameter.dtype), out=self.vector("rounding")).nan_to_num_(
+                0, 0, 0
+            )
 
     def _start_on_manifold(self) -> None:
         """Move a start that is off its manifold onto it.

@@ -60,15 +60,15 @@ class RiemannianRMSprop(Riemannian, torch.optim.RMSprop):
         stepper, forgetting = point.stepper, 1 - group["alpha"]
         point.count_step()
         gradient = tangent_gradient(point, group, decay=group["weight_decay"])
-        square = stepper.mean_square(gradient)
+        square = point.mean_square(gradient)
         variance = point.moment("square_avg", square).lerp_(square, forgetting)
         carried = []
         if group["centered"]:
             mean = stepper.project_(point.vector("grad_avg")).lerp_(gradient, forgetting)
             # Transport moves part of the mean from row to row, so a row's variance could come out negative.
             # Hold it at or above the last gradient's own contribution, as a true running variance always is.
-            least = stepper.mean_square(gradient - mean) * forgetting
-            variance = torch.maximum(variance - stepper.mean_square(mean), least)
+            least = point.mean_square(gradient - mean) * forgetting
+            variance = torch.maximum(variance - point.mean_square(mean), least)
             carried.append(mean)
 
         direction = gradient / (variance.sqrt() + group["eps"])

@@ -260,7 +260,7 @@ class TestInAModel:
         train([eager], build([eager.weight]))
         optimizer = build([compiled.weight])
         train([compiled], optimizer, step=torch.compile(optimizer.step, fullgraph=True, backend="aot_eager"))
-        monkeypatch.setattr(_qr, "reads_are_free", lambda _: False)
+        monkeypatch.setattr("quotorch._device.reads_are_free", lambda _: False)
         train([branch_free], build([branch_free.weight]))
         close(compiled.weight, eager.weight)
         close(branch_free.weight, eager.weight)
@@ -318,3 +318,14 @@ def test_16_bit_weights_train(name, narrow):
 def test_an_average_of_subspaces_ignores_their_bases():
     x = Grassmann().random(6, 2, dtype=torch.complex128)
     close(Grassmann().blend(x, x @ Grassmann().random(2, 2, dtype=x.dtype), 0.5), x)
+
+
+@pytest.mark.parametrize("length", [1e-3, 0.1, 0.5, 30.0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_wide_step_by_blocks_is_householders_qr(length, dtype):
+    x = torch.linalg.qr(torch.randn(330, 300, dtype=dtype)).Q
+    y = x + length / 18 * qt.manifolds.Stiefel().proju(x, torch.randn_like(x))
+    _qr.write_q_factor_(x, y)
+    expected = _qr.householder_q(y.to(torch.complex128))
+    assert (x - expected).abs().max() < (1e-6 if length < 1 else 1e-4)
+    assert drift(x) < 3e-6

@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import quotorch as qt
-from quotorch.manifolds import Quotient, Stiefel, _qr, _solvers
+from quotorch import _device
+from quotorch.manifolds import Quotient, Stiefel, _rotations
 from tests.conftest import needs_cuda
 from tests.helpers import METRICS, OPTIMIZERS, QUOTIENTS, close, conditioned, drift, is_quotient, orthonormal
 
@@ -38,7 +39,7 @@ LOSSES = {
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     def switch():
-        for module in (_qr, _solvers):
+        for module in (_device, _rotations):
             monkeypatch.setattr(module, "reads_are_free", lambda _: False)
 
     return switch

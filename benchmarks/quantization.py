@@ -1,0 +1,187 @@
+"""Learn a rotation of distilgpt2's residual stream that lowers the error of 4-bit quantization.
+
+As in SpinQuant (Liu et al., 2024), the rotation is folded into the weights, so the unquantized model is
+unchanged. SpinQuant learns it through the language model's loss. Here it lowers the fourth moments of what is
+quantized, which a CPU can afford. The text is Python's own reference manual, from the standard library.
+"""
+
+import quotorch as qt  # isort: skip (first, as it quiets geoopt's import)
+
+import copy
+import math
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import click
+import geoopt
+import torch
+from torch import nn
+from torch.nn.functional import normalize
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+MODEL = "distilbert/distilgpt2"
+GROUP = 128  # weights of one output that share a scale
+RATES, STEPS, ROWS = (0.01, 0.03, 0.1), 150, 512
+
+
+def readers(model):
+    """Each layer that reads the residual stream, as (block, the name of its norm, layer)."""
+    return [
+        (block, *pair)
+        for block in model.transformer.h
+        for pair in (("ln_1", block.attn.c_attn), ("ln_2", block.mlp.c_fc))
+    ]
+
+
+def writers(model):
+    return [layer for block in model.transformer.h for layer in (block.attn.c_proj, block.mlp.c_proj)]
+
+
+@torch.no_grad()
+def rotated(original, rotation):
+    """The same function with a rotated residual stream.
+
+    Once the writers centre their outputs and the readers hold the norms' scales, a LayerNorm is an RMSNorm,
+    which commutes with a rotation.
+    """
+    model, width = copy.deepcopy(original), len(rotation)
+    body, centred = model.transformer, rotation - rotation.mean(0)
+    head = nn.Linear(width, len(body.wte.weight))
+    head.weight.copy_(original.lm_head.weight * body.ln_f.weight @ rotation)
+    head.bias.copy_(original.lm_head.weight @ body.ln_f.bias)
+    model.lm_head, body.ln_f = head, nn.RMSNorm(width, body.ln_f.eps, elementwise_affine=False)
+    for block, name, layer in readers(model):
+        norm = getattr(block, name)
+        layer.bias += norm.bias @ layer.weight
+        layer.weight.copy_(rotation.T * norm.weight @ layer.weight)
+        setattr(block, name, nn.RMSNorm(width, norm.eps, elementwise_affine=False))
+    for tensor in (
+        body.wte.weight,
+        body.wpe.weight,
+        *(one for layer in writers(model) for one in layer.parameters()),
+    ):
+        tensor.copy_(tensor @ centred)
+    return model
+
+
+def to_four_bits(x, dim):
+    low, high = x.amin(dim, keepdim=True), x.amax(dim, keepdim=True)
+    step = (high - low).clamp_min(1e-12) / 15
+    return ((x - low) / step).round() * step + low
+
+
+@torch.no_grad()
+def quantized(original, *, activations):
+    """The blocks' weights by group and, if asked, what they read from the residual stream by token."""
+    model = copy.deepcopy(original)
+    for layer in (*(layer for _, _, layer in readers(model)), *writers(model)):
+        layer.weight.copy_(to_four_bits(layer.weight.unflatten(0, (-1, GROUP)), 1).flatten(0, 1))
+    for _, _, layer in readers(model) if activations else ():
+        layer.register_forward_pre_hook(lambda _, inputs: to_four_bits(inputs[0], -1))
+    return model
+
+
+@torch.no_grad()
+def vectors_to_flatten(model, batches):
+    """What the rotation turns and 4 bits then round: the readers' inputs and their weights' columns."""
+    plain, seen = rotated(model, torch.eye(model.config.n_embd)), []
+    for _, _, layer in readers(plain):
+        layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
+    for batch in batches:
+        plain.transformer(batch[None])
+    parts = (seen, [layer.weight.T for _, _, layer in readers(plain)])
+    return [normalize(torch.cat(part)) * math.sqrt(model.config.n_embd) for part in parts]
+
+
+def fourth_moment(vectors, rotation):
+    return (vectors @ rotation).square().square().mean()
+
+
+def learn(kind, manifold, start, vectors, rate, steps=STEPS):
+    """The rotation, and after every tenth step the seconds so far and the loss on fixed vectors."""
+    rotation, random = (
+        geoopt.ManifoldParameter(start.clone(), manifold=manifold),
+        torch.Generator().manual_seed(0),
+    )
+    optimizer, curve, seconds = kind([rotation], lr=rate, momentum=0.9), [], 0.0
+
+    def batch(count):
+        return torch.cat([part[torch.randint(len(part), (count,), generator=random)] for part in vectors])
+
+    fixed = batch(2048)
+    for step in range(1, steps + 1):
+        started = time.perf_counter()
+        optimizer.zero_grad()
+        fourth_moment(batch(ROWS // 2), rotation).backward()
+        optimizer.step()
+        seconds += time.perf_counter() - started
+        if step % 10 == 0:
+            curve.append((seconds, float(fourth_moment(fixed, rotation.detach()))))
+    return rotation.detach(), curve
+
+
+def texts():
+    """Windows of 256 tokens: 8 to learn from and 24 to test on, from different paragraphs."""
+    paragraphs = list(
+        dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
+    )
+    prose, tokenizer = [part for part in paragraphs if len(part) > 200], AutoTokenizer.from_pretrained(MODEL)
+    halves = (tokenizer("\n\n".join(prose[first::2]), verbose=False).input_ids for first in (0, 1))
+    return [
+        torch.tensor(half[: 256 * count]).view(count, 256)
+        for half, count in zip(halves, (8, 24), strict=True)
+    ]
+
+
+@torch.no_grad()
+def perplexity(model, batches):
+    return math.exp(
+        sum(float(model(batch[None], labels=batch[None]).loss) for batch in batches) / len(batches)
+    )
+
+
+def _ours(start, vectors, rate):
+    return learn(qt.optim.RiemannianSGD, qt.manifolds.SpecialOrthogonal(), start, vectors, rate)
+
+
+@click.command()
+@click.argument("table", type=click.Choice(["perplexity", "time"]))
+@click.option(
+    "--keep", type=click.Path(path_type=Path), default="runs/rotation.pt", help="Where the rotation is kept."
+)
+def main(table, keep):
+    torch.manual_seed(0)
+    model, (training, test) = AutoModelForCausalLM.from_pretrained(MODEL).eval(), texts()
+    start, vectors = (
+        qt.manifolds.SpecialOrthogonal().random(768, 768).data,
+        vectors_to_flatten(model, training),
+    )
+    if not keep.exists():  # the rate is chosen by the training loss
+        tries = [(*_ours(start, vectors, rate), rate) for rate in RATES]
+        print("final losses:", {rate: round(curve[-1][1], 3) for _, curve, rate in tries})
+        keep.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(min(tries, key=lambda one: one[1][-1][1]), keep)
+    rotation, _, rate = torch.load(keep)
+    if table == "time":
+        curves = {"quotorch": _ours(start, vectors, rate)[1]}
+        for name, canonical in (("geoopt, QR", False), ("geoopt, its default", True)):
+            peer = geoopt.Stiefel(
+                canonical=canonical
+            )  # the canonical gradient of a square point is twice as long
+            curves[name] = learn(geoopt.optim.RiemannianSGD, peer, start, vectors, rate / (1 + canonical))[1]
+        target = max(min(loss for _, loss in curve) for curve in curves.values())
+        for name, curve in curves.items():
+            print(
+                f"| {name} | {next(when for when, loss in curve if loss <= target):.1f} s to {target:.3f} |"
+            )
+        return
+    print("| rotation | unquantized | 4-bit weights | and activations |")
+    for name, turn in (("none", None), ("random", start), ("learned", rotation)):
+        turned = model if turn is None else rotated(model, turn)
+        arms = (turned, *(quantized(turned, activations=too) for too in (False, True)))
+        print(f"| {name} | {' | '.join(f'{perplexity(arm, test):,.1f}' for arm in arms)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
