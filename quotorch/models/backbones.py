@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from quotorch._errors import UserError
 from quotorch.data.images import Preprocessing
 from quotorch.models.names import DINO, SCRATCH
-from quotorch.nn import ConvNet4
 
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
@@ -87,6 +86,8 @@ def backbone_shape(name: str, size: int | None) -> tuple[int, Preprocessing]:
 
 
 def _convnet(size: int) -> tuple[nn.Module, Preprocessing]:
+    from quotorch.nn import ConvNet4
+
     if size < 16:
         raise UserError(f"--image-size is {size}: {SCRATCH} pools four times, so give at least 16")
     # The last layer centres the features, as the data's mean does a pretrained backbone's.

@@ -15,7 +15,6 @@ from quotorch.data.images import upright_rgb
 from quotorch.data.samples import tidy
 from quotorch.models.backbones import Backbone
 from quotorch.models.text import TextEncoder
-from quotorch.nn import PrototypicalNetwork, QuotientLinear, RelationNetwork, StiefelLinear
 
 Inputs = Sequence[str | os.PathLike[str] | Image.Image] | Any
 
@@ -23,6 +22,8 @@ Inputs = Sequence[str | os.PathLike[str] | Image.Image] | Any
 def build_layer(kind: str, features: int, dim: int, *, metric: str | None = None) -> nn.Linear:
     if kind == "plain":
         return nn.Linear(features, dim, bias=False)
+    from quotorch.nn import QuotientLinear, StiefelLinear  # geoopt loads with them, which takes a second
+
     if kind == "quotient":
         return QuotientLinear(features, dim, metric=metric or "preconditioned")
     return StiefelLinear(features, dim)
@@ -72,12 +73,18 @@ class Embedder(nn.Module):
         self.text = text
         self.backbone = backbone
         self.head = Head(architecture)
-        identity = nn.Identity()
-        self.comparer = (
-            RelationNetwork(identity, shape=architecture.dim)
-            if architecture.relation
-            else PrototypicalNetwork(identity)
-        )
+        if architecture.relation:
+            from quotorch.nn import RelationNetwork
+
+            self.comparer = RelationNetwork(nn.Identity(), shape=architecture.dim)
+
+    def __getattr__(self, name: str) -> Any:
+        """A comparer without weights is made when it is needed, so that a search starts without geoopt."""
+        if name != "comparer" or self.architecture.relation:
+            return super().__getattr__(name)
+        from quotorch.nn import PrototypicalNetwork
+
+        return PrototypicalNetwork(nn.Identity())
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.head(inputs if self.backbone is None else self.backbone(inputs))
