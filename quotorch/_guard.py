@@ -18,8 +18,8 @@ from quotorch._parameters import label_of, manifold_of
 from quotorch._protocols import has_layout, has_stepper
 
 _WARNED = "_warned_of_manifolds"  # an attribute that we set on an optimizer, so that it is warned only once
-_CHECKED = "_checked_for_lost_manifolds"  # another, so that its state is looked at only once
-_ENTRYWISE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
+_CHECKED = "_checked_for_lost_manifolds"  # another: the state that was looked at, which a load replaces
+_NAMESAKES = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 RESTORE_REMEDY = "call `quotorch.nn.restore` or `quotorch.nn.constrain` before you build the optimizer"
 
 
@@ -31,11 +31,11 @@ def warn_of_ignored_manifolds(optimizer: Optimizer, *_: Any) -> None:
     if isinstance(optimizer, ManifoldAware) or getattr(optimizer, _WARNED, False):
         return
     if (
-        type(optimizer) in _ENTRYWISE
+        type(optimizer) in _NAMESAKES
         and not torch.compiler.is_compiling()
-        and not hasattr(optimizer, _CHECKED)
+        and getattr(optimizer, _CHECKED, None) is not optimizer.state
     ):
-        _refuse_our_state(optimizer)
+        _look_for_our_state(optimizer)
     # geoopt's optimizers look for the class ManifoldParameter, which FSDP2 and torch.compile hide.
     knows_class = isinstance(optimizer, OptimMixin) and not torch.compiler.is_compiling()
     ignored = [
@@ -57,16 +57,26 @@ def has_pooled_moments(state: dict[str, Any], parameter: Tensor) -> bool:
     return isinstance(moment, Tensor) and moment.shape != parameter.shape == first.shape
 
 
-def _refuse_our_state(optimizer: Optimizer) -> None:
-    """torch has no global hook for loading state, so the first step is the first chance to say this."""
+def _look_for_our_state(optimizer: Optimizer) -> None:
+    """torch has no global hook for loading state, so the next step is the first chance to say this."""
+    kind = type(optimizer)
+    remedy = f"use the optimizer of quotorch.optim that saved it, and {RESTORE_REMEDY}"
     for parameter, state in optimizer.state.items():
         if isinstance(parameter, Tensor) and has_pooled_moments(state, parameter):
             raise ValueError(
-                f"{type(optimizer).__name__} has loaded the state of a constrained weight of shape "
-                f"{tuple(parameter.shape)}: use the optimizer of quotorch.optim that saved it, and "
-                f"{RESTORE_REMEDY}"
+                f"{kind.__name__} has loaded the state of a constrained weight of shape "
+                f"{tuple(parameter.shape)}: {remedy}"
             )
-    setattr(optimizer, _CHECKED, True)
+    setattr(optimizer, _CHECKED, optimizer.state)
+    # torch keeps the options that it does not know, and only RiemannianSGD has this one.
+    groups = optimizer.param_groups if kind is torch.optim.SGD else []
+    ours = [group for group in groups if group.get("gradient") in ("riemannian", "projected")]
+    if ours and not any(_is_constrained(one) for group in groups for one in group["params"]):
+        warnings.warn(
+            "SGD has loaded the state of a RiemannianSGD, and no weight is constrained. If one was when that "
+            f"state was saved, its constraint is lost: {remedy}",
+            stacklevel=3,
+        )
 
 
 def _is_constrained(parameter: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Notices optimizer state that was saved for a constrained weight, and is loaded for a plain one."""
 
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -11,7 +12,9 @@ from torch.optim import Optimizer
 from quotorch._guard import RESTORE_REMEDY, has_pooled_moments
 from quotorch._parameters import has_manifold, label_of
 
-_KEY = "constraints"  # beside torch's two keys, where its loader and earlier releases pass it over
+# An attribute of the state dict, which `torch.save` keeps. As a key, it would be missing from the distributed
+# checkpoints that were saved without it, and torch would refuse those.
+_ATTRIBUTE = "constraints"
 
 
 def with_constraints(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
@@ -21,7 +24,10 @@ def with_constraints(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[s
         for index, parameter in _numbered(state_dict, optimizer)
         if has_manifold(parameter)
     }
-    return {**state_dict, _KEY: described} if described else state_dict
+    if described:
+        state_dict = OrderedDict(state_dict)
+        setattr(state_dict, _ATTRIBUTE, described)
+    return state_dict
 
 
 def check_constraints(state_dict: dict[str, Any], optimizer: Optimizer) -> None:
@@ -30,7 +36,7 @@ def check_constraints(state_dict: dict[str, Any], optimizer: Optimizer) -> None:
         [len(group["params"]) for group in one]
         for one in (state_dict["param_groups"], optimizer.param_groups)
     ]
-    described = state_dict.get(_KEY, {})
+    described = getattr(state_dict, _ATTRIBUTE, {})
     if sizes[0] != sizes[1]:
         if described and not any(has_manifold(one) for _, one in _numbered(state_dict, optimizer)):
             raise ValueError(_message(list(described.values())))

@@ -1,6 +1,7 @@
 """Patterns, blocks, the size of a move, and rotations."""
 
 import copy
+import io
 import pickle
 import warnings
 
@@ -232,7 +233,8 @@ def state_of(kind, manifold):
     layer(torch.randn(2, 6)).sum().backward()
     optimizer = kind(layer.parameters(), lr=0.1)
     optimizer.step()
-    return optimizer.state_dict()
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 @pytest.mark.parametrize("manifold", [Stiefel(), Quotient()], ids=str)
@@ -244,10 +246,22 @@ def test_optimizer_state_for_a_lost_constraint_is_named_at_the_load(manifold):
     for kind in (qt.optim.RiemannianAdam, qt.optim.RiemannianRMSprop):
         with pytest.raises(ValueError, match=named):
             kind(plain.parameters()).load_state_dict(state := state_of(kind, manifold))
-        del state["constraints"]  # as the first release saved it
         with pytest.raises(ValueError, match=r"shape \(3, 6\).*restore"):
-            kind(plain.parameters()).load_state_dict(state)
+            kind(plain.parameters()).load_state_dict(dict(state))  # as the first release saved it
     theirs = torch.optim.AdamW(plain.parameters())
     theirs.load_state_dict(state_of(qt.optim.RiemannianAdam, manifold))
     with pytest.raises(ValueError, match="state of a constrained weight"):
         theirs.step()
+
+
+def test_torchs_sgd_names_our_state_once_at_the_step_after_the_load(recwarn):
+    theirs = torch.optim.SGD(nn.Linear(6, 3).parameters())
+    theirs.step()
+    theirs.load_state_dict(state_of(qt.optim.RiemannianSGD, Stiefel()))
+    theirs.step()
+    theirs.step()
+    assert ["constraint is lost" in str(one.message) for one in recwarn] == [True]
+
+
+def test_optimizer_state_has_only_torchs_keys_which_distributed_checkpoints_demand():
+    assert set(state_of(qt.optim.RiemannianSGD, Stiefel())) == {"state", "param_groups"}
