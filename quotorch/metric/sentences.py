@@ -1,5 +1,6 @@
 """A linear map as modules of sentence-transformers' own, so that the model loads without quotorch."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -29,6 +30,12 @@ def append_projection(model: Any, matrix: Tensor, mean: Tensor, *, normalize: bo
             init_bias=-matrix @ mean,
         )
     dtype = next((one.dtype for one in model.parameters() if one.is_floating_point()), torch.float32)
+    if dtype.itemsize < 4:
+        warnings.warn(
+            f"the model computes in {str(dtype).removeprefix('torch.')}, and so will the map. It magnifies "
+            "rounding errors, so the embeddings may be far from the fitted ones: use the model in float32",
+            stacklevel=3,
+        )
     for module in (dense.to(model.device, dtype), *[normalize_class()] * normalize):
         model.append(module.train(model.training))
     model.truncate_dim = None

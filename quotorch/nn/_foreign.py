@@ -3,6 +3,7 @@
 A module of a library can exist only once that library is loaded.
 """
 
+import inspect
 import sys
 
 CONV1D = "transformers.pytorch_utils.Conv1D"
@@ -10,7 +11,14 @@ PRETRAINED = "transformers.modeling_utils.PreTrainedModel"
 PEFT_MODEL = "peft.peft_model.PeftModel"
 TUNER = "peft.tuners.tuners_utils.BaseTuner"
 TUNER_LAYER = "peft.tuners.tuners_utils.BaseTunerLayer"
-SENTENCE_MODEL = "sentence_transformers.SentenceTransformer"
+SENTENCE_MODELS = tuple(
+    f"sentence_transformers.{name}" for name in ("SentenceTransformer", "CrossEncoder", "SparseEncoder")
+)
+
+
+def has_transformers() -> bool:
+    """Whether any of their models can exist. It is quick, for hooks that every torch module runs."""
+    return "transformers.modeling_utils" in sys.modules
 
 
 def loaded(*paths: str) -> tuple[type, ...]:
@@ -22,3 +30,13 @@ def loaded(*paths: str) -> tuple[type, ...]:
 
 def is_a(module: object, *paths: str) -> bool:
     return isinstance(module, loaded(*paths))
+
+
+def in_a_models_constructor() -> bool:
+    """Whether the `__init__` of a Transformers model is running, as it will again in `from_pretrained`."""
+    frame = inspect.currentframe() if has_transformers() else None
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and is_a(frame.f_locals.get("self"), PRETRAINED):
+            return True
+        frame = frame.f_back
+    return False

@@ -6,10 +6,7 @@ model without a constraint.
 """
 
 import functools
-import gc
-import itertools
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +15,8 @@ from torch import nn
 
 from quotorch._torch_internals import parameter_dict
 from quotorch.nn import _folding, _foreign, _merging, _saving, _starting
+from quotorch.nn._ancestry import models_around, note_growth
+from quotorch.nn._layer import BUILT_BY_MODEL
 from quotorch.nn._ownership import OwnedParameters
 
 _METHODS: dict[str, dict[str, Callable[..., Any]]] = {
@@ -26,30 +25,30 @@ _METHODS: dict[str, dict[str, Callable[..., Any]]] = {
         "initialize_weights": _starting.initialize_weights,
     },
     _foreign.PEFT_MODEL: {"save_pretrained": _saving.save_adapters},
-    _foreign.TUNER: {"merge_adapter": _merging.merge_adapter, "merge_and_unload": _merging.merge_and_unload},
+    _foreign.TUNER: {
+        "inject_adapter": _merging.inject_adapter,
+        "merge_adapter": _merging.merge_adapter,
+        "merge_and_unload": _merging.merge_and_unload,
+    },
     _foreign.TUNER_LAYER: {"merge": _merging.merge},
-    _foreign.SENTENCE_MODEL: {
-        "save": _saving.save_sentence_model,
-        "load_state_dict": _folding.load_state_dict,
+    **{
+        path: {"save": _saving.save_sentence_model, "load_state_dict": _folding.load_state_dict}
+        for path in _foreign.SENTENCE_MODELS
     },
 }
-_MODELS = (_foreign.PRETRAINED, _foreign.PEFT_MODEL, _foreign.TUNER, _foreign.SENTENCE_MODEL)
 _OURS = {function for methods in _METHODS.values() for function in methods.values()}
-# These two spare most calls the search of `_find_all_hosts`: the hosts seen so far, constrained or not,
-# and the layers that were seen being built, and that no module holds yet.
-_known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-_loose: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 def join_hosts_of(module: nn.Module) -> None:
     """Join the hosts around and within a module that has a constraint."""
-    if _foreign.loaded(_foreign.PRETRAINED) and id(module) not in _loose:
-        _join([*_hosts_around(module, search=True), module])
+    if _foreign.has_transformers():
+        _join([*models_around(module), module])
 
 
 def leave_hosts(model: nn.Module) -> None:
     for module in model.modules():
-        vars(module).pop(_starting.BUILT_EMPTY, None)
+        for mark in (_starting.BUILT_EMPTY, BUILT_BY_MODEL):
+            vars(module).pop(mark, None)
         for name, value in list(vars(module).items()):
             if isinstance(value, functools.partial) and any(value.func is ours for ours in _OURS):
                 del vars(module)[name]
@@ -57,8 +56,12 @@ def leave_hosts(model: nn.Module) -> None:
 
 def _join(models: list[nn.Module]) -> None:
     kinds = {kind: methods for path, methods in _METHODS.items() for kind in _foreign.loaded(path)}
-    empty = all(weight.is_meta for model in models for weight in model.parameters())
-    for host in {id(module): module for model in models for module in model.modules()}.values():
+    modules = {id(module): module for model in models for module in model.modules()}.values()
+    # Only the constrained weights tell: `torch.Tensor(size)` makes a real parameter even on the meta device.
+    owned = [one for one in map(parameter_dict, modules) if isinstance(one, OwnedParameters)]
+    empty = any(getattr(one.get(name), "is_meta", False) for one in owned for name in one.manifolds)
+    any_kind = tuple(kinds)
+    for host in (module for module in modules if isinstance(module, any_kind)):
         for methods in (methods for kind, methods in kinds.items() if isinstance(host, kind)):
             for name, function in methods.items():
                 vars(host).setdefault(name, functools.partial(function, host))
@@ -66,47 +69,21 @@ def _join(models: list[nn.Module]) -> None:
                 vars(host)[_starting.BUILT_EMPTY] = True
 
 
-def _hosts_around(module: nn.Module, *, search: bool) -> list[nn.Module]:
-    """No hook sees a host being copied or unpickled, so only a `search` finds those."""
-    found = [host for host in list(_known.values()) if any(one is module for one in host.modules())]
-    if found or not search:
-        return found
-    _find_all_hosts()
-    return _hosts_around(module, search=False)
-
-
-def _find_all_hosts() -> None:
-    """A torch module does not know its parent, so the only way up is to look at every live object."""
-    kinds: set[type] = set()
-    unseen = list(_foreign.loaded(*_MODELS))
-    while unseen:
-        kinds.add(kind := unseen.pop())
-        unseen += kind.__subclasses__()
-    objects = gc.get_objects() if kinds else []
-    for host in itertools.compress(objects, map(kinds.__contains__, map(type, objects))):
-        if "training" in vars(host):  # or its constructor has failed early
-            _known[id(host)] = host
-
-
 def _on_new_part(parent: nn.Module, name: str, part: nn.Module | None) -> None:
     """Follow a constrained layer into a host, and a constrained model into a wrapper."""
-    if part is None or not _foreign.loaded(_foreign.PRETRAINED):
+    if part is None or not _foreign.has_transformers() or torch.compiler.is_compiling():
         return
-    _loose.pop(id(part), None)
-    _loose.pop(id(parent), None)
-    if _foreign.is_a(parent, *_MODELS):
-        _known[id(parent)] = parent
+    note_growth(parent, by_part=True)
     old = _part_of(parent, name)
     if old is not None and _is_constrained(old):
         _warn_if_resized(name, old, part)
     if _is_constrained(part):
-        _join([*_hosts_around(parent, search=old is not None), parent, part])
+        _join([*models_around(parent), parent, part])
 
 
 def _on_new_parameter(module: nn.Module, *_: Any) -> None:
-    empty = not parameter_dict(module) and next(module.children(), None) is None
-    if empty and _foreign.loaded(_foreign.PRETRAINED) and not _foreign.is_a(module, *_MODELS):
-        _loose[id(module)] = module
+    if _foreign.has_transformers() and not torch.compiler.is_compiling():
+        note_growth(module, by_part=False)
 
 
 def _part_of(parent: nn.Module, name: str) -> nn.Module | None:
@@ -134,6 +111,5 @@ def _warn_if_resized(name: str, old: nn.Module, new: nn.Module) -> None:
             )
 
 
-_find_all_hosts()  # a host may be under construction now, and be what first uses `quotorch.nn`
 torch.nn.modules.module.register_module_module_registration_hook(_on_new_part)
 torch.nn.modules.module.register_module_parameter_registration_hook(_on_new_parameter)

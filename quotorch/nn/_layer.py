@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from quotorch._parameters import manifold_of
 from quotorch._sharding import write_
 from quotorch._torch_internals import parameter_dict, turn_off_fused_inference
+from quotorch.nn._foreign import in_a_models_constructor
 from quotorch.nn._layout import describe, layout_of
 from quotorch.nn._ownership import own
+
+BUILT_BY_MODEL = "_quotorch_built_by_model"  # marks a layer that `from_pretrained` will build again
 
 
 class ManifoldLayer(nn.Module):
@@ -32,6 +35,8 @@ class ManifoldLayer(nn.Module):
         )
         self.reset_parameters()
         _watch_parents()
+        if scale and in_a_models_constructor():
+            vars(self)[BUILT_BY_MODEL] = True
 
     def reset_parameters(self) -> None:
         """Draw a random orthonormal weight, and set the scale to 1 and the bias to 0."""

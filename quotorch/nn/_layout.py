@@ -1,5 +1,7 @@
 """Which matrices a layer's weight stands for."""
 
+import warnings
+
 import geoopt
 from torch import nn
 
@@ -26,8 +28,12 @@ def layout_of(
     *,
     blocks: int | None = None,
     batched: bool = False,
+    lenient: bool = False,
 ) -> WeightManifold:
-    """The manifold of a module's weight in its stored shape. It refuses a constraint that makes no sense."""
+    """The manifold of a module's weight in its stored shape. It refuses a constraint that makes no sense.
+
+    With `lenient`, what the first release accepted gets only a warning.
+    """
     shape = getattr(module, name).shape
     if len(shape) < 2 or 0 in shape:
         raise ValueError(f"{label} is no matrix: constrain a weight with two dimensions or more")
@@ -47,7 +53,13 @@ def layout_of(
     if rows % groups:
         raise ValueError(f"{label} has {rows} outputs, which cannot be cut into {groups} equal blocks")
     transposed = None
-    if isinstance(manifold, Quotient) and not batched:
+    if isinstance(manifold, Quotient) and lenient and is_a(module, CONV1D) and rows > columns:
+        warnings.warn(
+            f"a quotient layer cannot widen, and {label} maps {columns} to {rows}, so the rotations of its "
+            "inputs are divided out, and not those of its outputs: use Stiefel, or `blocks`",
+            stacklevel=4,
+        )
+    elif isinstance(manifold, Quotient) and not batched:
         transposed = _quotient_side(module, rows // groups, columns, flipped, label)
     elif flipped and isinstance(module, TABLES) and manifold.ndim < 2:
         transposed = True  # the vectors of a table are its entries, or here the parts of them

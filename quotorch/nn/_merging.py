@@ -1,7 +1,7 @@
-"""Keeps PEFT from changing a model's outputs as it merges an adapter into a weight.
+"""Keeps PEFT from changing a model's outputs as it moves an adapter into a weight, or out of one.
 
 PEFT adds the adapter to `weight`, where a layer's scale or rotation would act on it too. Pickled models name
-the three functions that merge, so keep them here.
+the functions that stand in for its methods, so keep them here.
 """
 
 import warnings
@@ -9,14 +9,39 @@ from typing import Any
 
 from torch import nn
 
-from quotorch._parameters import manifold_of
+from quotorch._parameters import has_manifold, manifold_of
 from quotorch._sharding import whole
 from quotorch.manifolds._weights import WeightManifold
 from quotorch.nn._foreign import TUNER_LAYER, is_a
 from quotorch.nn._layer import scale_of
+from quotorch.nn._matching import weights_of
 from quotorch.nn._moving import why_off
 from quotorch.nn._ownership import drop
 from quotorch.nn._rotation import is_rotated
+
+
+def inject_adapter(tuner: Any, *more: Any, **options: Any) -> Any:
+    """Some ways to start an adapter, such as PiSSA, subtract it from the weight."""
+    named = any(
+        isinstance(getattr(one, "init_lora_weights", None), str) for one in tuner.peft_config.values()
+    )
+    watched = [
+        (one, one.weight.detach().clone())
+        for one in (weights_of(tuner.model) if named else ())
+        if (has_manifold(one.weight) or is_rotated(one.owner)) and not one.weight.is_meta
+    ]
+    result = type(tuner).inject_adapter(tuner, *more, **options)
+    for one in (one for one, before in watched if not one.weight.equal(before)):
+        acts = _acts_after_its_weight(one.owner)
+        if acts or (has_manifold(one.weight) and why_off(one.weight, one.layout)):
+            harm = "changes the outputs under its scale or rotation" if acts else "takes it off its manifold"
+            warnings.warn(
+                f"this `init_lora_weights` subtracts the adapter from {one.name}, which {harm}: "
+                "add the adapter to `quotorch.nn.release(model)`, or start it in the default way",
+                stacklevel=2,
+            )
+            break
+    return result
 
 
 def merge(layer: Any, *more: Any, **options: Any) -> Any:

@@ -2,12 +2,14 @@
 
 A record is `{"format": 1, "weights": {name: entry}}`. An entry has either `rotated`, the number of blocks of
 a rotation, or the `manifold`, the weight's `shape` and `arrangement`, and a layer's `scale` if it has one.
+An adapter's entry may only say `in_base`: the model must have that constraint before the adapter is loaded.
 A record names a class only among quotorch's and geoopt's manifolds, so reading one runs nobody's code.
 """
 
 import enum
 import inspect
 import warnings
+from collections.abc import Container
 from typing import Any
 
 import geoopt
@@ -22,7 +24,7 @@ from quotorch.manifolds._weights import WeightManifold
 from quotorch.nn._conv import StiefelConv2d
 from quotorch.nn._layer import ManifoldLayer, scale_of
 from quotorch.nn._linear import StiefelLinear
-from quotorch.nn._matching import Match
+from quotorch.nn._matching import Match, without_wrappers
 from quotorch.nn._moving import plan_move, why_off
 from quotorch.nn._ownership import own_everywhere
 from quotorch.nn._rotation import add_rotation, check_rotatable, is_rotated
@@ -30,6 +32,8 @@ from quotorch.nn._rotation import add_rotation, check_rotatable, is_rotated
 Json = dict[str, Any]
 
 FORMAT = 1
+KEY = "quotorch"  # of a record, in a config
+IN_BASE = "in_base"
 _LIBRARIES = {"quotorch": manifolds, "geoopt": geoopt.manifolds}
 _SCALED = {nn.Linear: StiefelLinear, nn.Conv2d: StiefelConv2d}
 
@@ -51,6 +55,16 @@ def entry_of(match: Match, *, folded: bool = False) -> Json | None:
     return entry
 
 
+def record_of(weights: list[Match], *, folded: Container[int] = ()) -> Json | None:
+    """`folded` has the ids of the layers whose scale is saved within their weight."""
+    entries = {
+        without_wrappers(one.name): entry
+        for one in weights
+        if (entry := entry_of(one, folded=id(one.owner) in folded))
+    }
+    return {"format": FORMAT, "weights": entries} if entries else None
+
+
 def entries_in(record: Any) -> dict[str, Json]:
     if not isinstance(record, dict) or not isinstance(record.get("weights"), dict):
         raise ValueError(
@@ -65,34 +79,58 @@ def apply_entries(model: nn.Module, wanted: list[tuple[Match, Json]]) -> None:
     """Give weights their recorded constraints. One warning names those that cannot have theirs."""
     layouts: dict[Tensor, WeightManifold] = {}
     faults = {}
+    relied_on = []
     for match, entry in wanted:
         try:
-            if "rotated" in entry:
+            if IN_BASE in entry:
+                relied_on.append(match)
+            elif "rotated" in entry:
                 if not is_rotated(match.owner):
-                    check_rotatable(match, entry["rotated"], match.label(model))
-                    add_rotation(match, entry["rotated"], match.label(model))
-            elif match.weight not in layouts and (
-                manifold_of(match.weight) is None or _is_folded(match, entry)
-            ):
+                    _restore_rotation(match, entry["rotated"], match.label(model))
+            elif match.weight not in layouts and not _is_as_saved(match, entry):
                 layouts[match.weight] = _restored(match, entry, match.label(model))
         except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
             faults[match.name] = f"its record is damaged ({error!r})"
         except (ValueError, RuntimeError) as error:
             faults[match.name] = str(error)
     own_everywhere(model, layouts)
+    if lacking := [one.name for one in relied_on if one.name not in faults and entry_of(one) is None]:
+        warnings.warn(
+            f"the adapter was trained with a constraint on {lacking[0]}{_others(len(lacking))}, "
+            "which this base lacks, so the outputs may differ: constrain or rotate the base as before, or "
+            "save and restore it, and then load the adapter",
+            stacklevel=3,
+        )
     if faults:
         name, reason = next(iter(faults.items()))
-        others = f" and {len(faults) - 1} more" if len(faults) > 1 else ""
         warnings.warn(
-            f"the constraint of {name}{others} was not restored: {reason}. "
+            f"the constraint of {name}{_others(len(faults))} was not restored: {reason}. "
             "`quotorch.nn.constrain` constrains a weight anew",
             stacklevel=3,
         )
 
 
-def _is_folded(match: Match, entry: Json) -> bool:
-    """Whether a layer of ours has loaded a weight with its scale in it, which was meant for a stock layer."""
-    return bool(entry.get("folded")) and why_off(match.weight, match.layout) is not None
+def _others(count: int) -> str:
+    return f" and {count - 1} more" if count > 1 else ""
+
+
+def _is_as_saved(match: Match, entry: Json) -> bool:
+    """Whether the model's own class has built the layer with the constraint that it was saved with."""
+    present = entry_of(match)
+    if present is None or "rotated" in present:
+        return False
+    if entry.get("folded") and why_off(match.weight, match.layout) is not None:
+        return False  # it has loaded a weight with the scale in it, which was meant for a stock layer
+    return all(present[key] == entry[key] for key in ("manifold", "arrangement"))
+
+
+def _restore_rotation(match: Match, blocks: int, label: str) -> None:
+    if match.weight.is_meta:
+        raise ValueError("it is offloaded, so it cannot take its rotation: load it without a `device_map`")
+    check_rotatable(match, blocks, label)
+    trains = match.weight.requires_grad  # PEFT has frozen the base under an adapter
+    add_rotation(match, blocks, label)
+    match.owner.get_parameter("rotation").requires_grad_(trains)
 
 
 @torch.no_grad()
@@ -103,6 +141,9 @@ def _restored(match: Match, entry: Json, label: str) -> WeightManifold:
         raise ValueError(f"it was saved with the shape {tuple(entry['shape'])}")
     base = _manifold_from_json(entry["manifold"]).to(working_dtype(weight.dtype))
     layout = WeightManifold(base, weight.shape, label=label, **entry["arrangement"])
+    # Accelerate gives a layer that it moves a `forward` of its own, which would ignore a new class.
+    if "scale" in entry and not isinstance(layer, ManifoldLayer) and "forward" in vars(layer):
+        raise ValueError("it is dispatched, so it cannot take its scale: load it without a `device_map`")
     if weight.is_meta:  # offloaded, so there is nothing to check
         return layout
     layout.follow(weight)

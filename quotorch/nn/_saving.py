@@ -11,7 +11,7 @@ Pickled models name the three functions that save, so keep them here.
 """
 
 import contextlib
-import json
+import inspect
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,25 +19,25 @@ from typing import Any
 
 from torch import nn
 
+from quotorch.nn._adapters import ANY_ADAPTER, write_adapter_record
 from quotorch.nn._folding import fold, is_foldable
-from quotorch.nn._foreign import PRETRAINED, SENTENCE_MODEL, is_a
-from quotorch.nn._layer import scale_of
+from quotorch.nn._foreign import PRETRAINED, SENTENCE_MODELS, is_a
+from quotorch.nn._layer import BUILT_BY_MODEL, ManifoldLayer
 from quotorch.nn._matching import Match, of_original, weights_of, without_wrappers
-from quotorch.nn._records import FORMAT, Json, entries_in, entry_of
-from quotorch.nn._rotation import is_rotated
+from quotorch.nn._records import KEY, Json, entries_in, record_of
 
-_KEY, _MODULES_KEY = "quotorch", "quotorch_modules"
-_ANY_ADAPTER = "{adapter}"  # an adapter may be loaded under another name
+_MODULES_KEY = "quotorch_modules"
 
 
 def save_pretrained(model: Any, save_directory: Any, *more: Any, **options: Any) -> Any:
     """A Transformers model's own `save_pretrained`, with the record and with stock layers' weights."""
-    # A class of the user's own may build layers of ours, which load their scales themselves.
-    fold_scales = type(model).__module__.startswith("transformers.")
+    more, options = _by_name(model, more, options)
+    stock = type(model).__module__.startswith("transformers.")
     folded = {
         path: layer
         for path, layer in model.named_modules(remove_duplicate=False)
-        if is_rotated(layer) or (fold_scales and scale_of(layer) is not None)
+        # A layer of ours that the user's own class builds will load its scale itself.
+        if is_foldable(layer) and (stock or BUILT_BY_MODEL not in vars(layer))
     }
     adapters = _adapters_saved_instead(model)
     if folded and not adapters:
@@ -45,22 +45,23 @@ def save_pretrained(model: Any, save_directory: Any, *more: Any, **options: Any)
         state_dict = options["state_dict"] = dict(model.state_dict() if given is None else given)
         for path, layer in folded.items():
             fold(layer, state_dict, path + ".", keep=True)
-    record = _record(weights_of(model), folded=fold_scales)
-    with _in_config(model.config, _KEY, record and record | {"prefix": model.base_model_prefix}):
+    record = record_of(weights_of(model), folded={id(layer) for layer in folded.values()})
+    with _in_config(model.config, KEY, record and record | {"prefix": model.base_model_prefix}):
         result = type(model).save_pretrained(model, save_directory, *more, **options)
     if options.get("is_main_process", True):
         for adapter in adapters:
-            _write_adapter_record(model, adapter, Path(save_directory))
+            write_adapter_record(model, adapter, Path(save_directory))
     return result
 
 
 def save_adapters(model: Any, save_directory: Any, *more: Any, **options: Any) -> Any:
     """A PEFT model's own `save_pretrained`, with a record for each adapter."""
+    more, options = _by_name(model, more, options)
     result = type(model).save_pretrained(model, save_directory, *more, **options)
     if options.get("is_main_process", True):
         for adapter in options.get("selected_adapters") or model.peft_config:
             folder = Path(save_directory, "" if adapter == "default" else adapter)
-            _write_adapter_record(model.get_base_model(), adapter, folder)
+            write_adapter_record(model.get_base_model(), adapter, folder)
     return result
 
 
@@ -69,7 +70,13 @@ def save_sentence_model(model: nn.Module, *more: Any, **options: Any) -> Any:
     transformers: list[Any] = [module for module in model.modules() if is_a(module, PRETRAINED)]
     inside = {id(module) for transformer in transformers for module in transformer.modules()}
     beside = [one for one in weights_of(model) if id(one.owner) not in inside]
-    record = _record(beside, folded=True)
+    record = record_of(beside, folded={id(one.owner) for one in beside})
+    for dense in model.modules():
+        # A `Dense` is built again from this flag, and our layers, unlike its own, have no bias by default.
+        if isinstance(getattr(dense, "linear", None), ManifoldLayer) and isinstance(
+            vars(dense).get("bias"), bool
+        ):
+            vars(dense)["bias"] = dense.get_submodule("linear").bias is not None
     with contextlib.ExitStack() as saving:
         for layer in dict.fromkeys(one.owner for one in beside if is_foldable(one.owner)):
             # Its modules refuse a key that they don't know, so the parts cannot be kept.
@@ -89,13 +96,13 @@ def save_sentence_model(model: nn.Module, *more: Any, **options: Any) -> Any:
 
 def recorded(model: Any) -> Iterator[tuple[Match, Json]]:
     """The weights that the records in a loaded model name, each with its entry."""
-    if is_a(model, SENTENCE_MODEL):
+    if is_a(model, *SENTENCE_MODELS):
         for config in (module.config for module in model.modules() if is_a(module, PRETRAINED)):
             yield from _named(model, getattr(config, _MODULES_KEY, None))
     if is_a(model, PRETRAINED):
         for adapter, config in getattr(model, "peft_config", {}).items():
-            yield from _named(model, (config.auto_mapping or {}).get(_KEY), adapter)
-        if (record := getattr(model.config, _KEY, None)) is not None:
+            yield from _named(model, (config.auto_mapping or {}).get(KEY), adapter)
+        if (record := getattr(model.config, KEY, None)) is not None:
             yield from _named(model, record)
             return  # its parts share that config, and the record covers them
     for child in model.children():
@@ -106,10 +113,10 @@ def forget_records(model: nn.Module) -> None:
     """Remove what was loaded, so that no later save passes on a record that has ceased to be true."""
     for module in model.modules():
         if is_a(module, PRETRAINED):
-            for key in (_KEY, _MODULES_KEY):
+            for key in (KEY, _MODULES_KEY):
                 vars(module.config).pop(key, None)
             for config in getattr(module, "peft_config", {}).values():
-                (config.auto_mapping or {}).pop(_KEY, None)
+                (config.auto_mapping or {}).pop(KEY, None)
 
 
 def _adapters_saved_instead(model: Any) -> list[str]:
@@ -120,11 +127,13 @@ def _adapters_saved_instead(model: Any) -> list[str]:
         return []
 
 
-def _record(weights: list[Match], *, folded: bool = False) -> Json | None:
-    entries = {
-        without_wrappers(one.name): entry for one in weights if (entry := entry_of(one, folded=folded))
-    }
-    return {"format": FORMAT, "weights": entries} if entries else None
+def _by_name(model: Any, more: tuple[Any, ...], options: Json) -> tuple[tuple[Any, ...], Json]:
+    """The arguments of `save_pretrained` after the folder, as keywords if its signature names them."""
+    later = list(inspect.signature(type(model).save_pretrained).parameters.values())[2:]
+    names = [one.name for one in later if one.kind is one.POSITIONAL_OR_KEYWORD]
+    return (
+        (more, options) if len(more) > len(names) else ((), dict(zip(names, more, strict=False), **options))
+    )
 
 
 def _named(model: Any, record: Any, adapter: str = "") -> Iterator[tuple[Match, Json]]:
@@ -133,7 +142,7 @@ def _named(model: Any, record: Any, adapter: str = "") -> Iterator[tuple[Match, 
         return
     entries = entries_in(record)
     saved_prefix, own_prefix = f"{record.get('prefix')}.", f"{getattr(model, 'base_model_prefix', None)}."
-    wanted = {name.replace(_ANY_ADAPTER, adapter): entry for name, entry in entries.items()}
+    wanted = {name.replace(ANY_ADAPTER, adapter): entry for name, entry in entries.items()}
     in_base = {name.removeprefix(saved_prefix): entry for name, entry in wanted.items()}
     for one in weights_of(model):
         name = without_wrappers(one.name) if adapter else of_original(one.name)
@@ -153,23 +162,3 @@ def _in_config(config: Any, key: str, record: Json | None) -> Iterator[None]:
         vars(config).pop(key, None)
         if loaded is not None:
             setattr(config, key, loaded)
-
-
-def _write_adapter_record(base: nn.Module, adapter: str, folder: Path) -> None:
-    """Add the record to the saved file, because PEFT writes its own `auto_mapping` as it saves."""
-    path = folder / "adapter_config.json"
-    if not path.exists():
-        return
-    own = [
-        Match(f"{one.name}.".replace(f".{adapter}.", f".{_ANY_ADAPTER}.")[:-1], one.owner, one.leaf)
-        for one in weights_of(base)
-        if adapter in one.name.split(".")[1:]
-    ]
-    config, record = json.loads(path.read_text(encoding="utf-8")), _record(own)
-    mapping = config.get("auto_mapping") or {}
-    if record == mapping.pop(_KEY, None):
-        return
-    config["auto_mapping"] = (mapping | {_KEY: record} if record else mapping) or None
-    scratch = path.with_suffix(".partial")
-    scratch.write_text(json.dumps(config, indent=2), encoding="utf-8")
-    scratch.replace(path)

@@ -19,6 +19,7 @@ from quotorch.nn._matching import Match, weights_of
 from quotorch.nn._moving import plan_move, why_off
 from quotorch.nn._ownership import warn_if_loaded_off
 from quotorch.nn._rotation import is_rotated
+from quotorch.nn._saving import recorded
 
 BUILT_EMPTY = "_quotorch_built_empty"  # marks a model that was built on the meta device, to be loaded
 
@@ -33,8 +34,14 @@ def initialize_weights(model: Any, *more: Any, **options: Any) -> Any:
         vars(module).pop(BUILT_EMPTY, None)
     every = [one for one in weights_of(model) if isinstance(manifold_of(one.weight), WeightManifold)]
     present = list({id(one.weight): one for one in every if not one.weight.is_meta}.values())
+    for one in present if loading else ():
+        _fill_empty_manifold(model, one)
     missing = [one for one in present if loading and _clear_if_missing(one.weight)]
     kept = {one.weight: one.weight.clone() for one in present if not loading and _has_own_start(one)}
+    layers = [one.owner for one in present if loading and isinstance(one.owner, ManifoldLayer)]
+    for bias in (layer.bias for layer in layers if layer.bias is not None):
+        if _clear_if_missing(bias):  # the model's own initializer may pass the layer over
+            bias.zero_()
     result = type(model).initialize_weights(model, *more, **options)
     for one in present:
         if one.weight in kept:
@@ -48,6 +55,28 @@ def initialize_weights(model: Any, *more: Any, **options: Any) -> Any:
         if loading and is_rotated(one.owner):
             one.owner.get_parameter("weight").requires_grad_(False)  # loading thaws every weight
     return result
+
+
+def _fill_empty_manifold(model: Any, one: Match) -> None:
+    """A manifold's own tensors, such as a curvature, are built empty too, and only the record has them."""
+    base = one.layout.base
+    empty = {name: tensor for name, tensor in base.state_dict().items() if tensor.is_meta}
+    if not empty:
+        return
+    entry = next((entry for other, entry in recorded(model) if other.weight is one.weight), {})
+    saved = entry.get("manifold", {})
+    if saved.get("class") != type(base).__name__ or not empty.keys() <= saved.get("tensors", {}).keys():
+        raise ValueError(
+            f"the manifold of {one.name} has tensors of its own, which `from_pretrained` builds empty and "
+            'this checkpoint lacks: create the manifold under `with torch.device("cpu"):`'
+        )
+    values = {
+        name: torch.tensor(saved["tensors"][name], dtype=tensor.dtype, device="cpu")
+        for name, tensor in empty.items()
+    }
+    base.load_state_dict(values, strict=False, assign=True)
+    one.layout.place = None
+    one.layout.follow(one.weight)
 
 
 def _clear_if_missing(parameter: Tensor) -> bool:

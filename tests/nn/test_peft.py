@@ -82,6 +82,48 @@ def test_a_pattern_reaches_the_copy_of_a_layer_that_peft_trains():
     assert [weight.requires_grad for weight in constrained(model).values()] == [False, True]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: qt.nn.constrain(model, Stiefel(), name="*.key.weight"),
+        lambda model: qt.nn.rotate(model, name="*.key.weight"),
+        lambda model: qt.nn.rotate(model, name="classifier.weight"),
+    ],
+    ids=["constraint", "rotation", "rotation that the adapter trains"],
+)
+def test_restore_says_when_the_base_lacks_what_the_adapter_was_trained_with(change, tmp_path):
+    from peft import PeftModel
+
+    model = disturb(adapted(change(tiny("bert")), ["query"], task_type="SEQ_CLS"), "default.rotation")
+    model.save_pretrained(tmp_path)
+    close(outputs(qt.nn.restore(PeftModel.from_pretrained(change(tiny("bert")), tmp_path))), outputs(model))
+    with pytest.warns(UserWarning, match="which this base lacks|unexpected adapter keys") as said:
+        qt.nn.restore(PeftModel.from_pretrained(tiny("bert"), tmp_path))
+    assert "which this base lacks" in str(said[-1].message)
+
+
+def test_a_rotation_that_an_adapter_would_lose_is_named(tmp_path):
+    model = adapted(tiny("bert"), ["query"])
+    with pytest.raises(ValueError, match="belongs to an adapter"):
+        qt.nn.rotate(model, name="*.lora_A.*.weight")
+    qt.nn.rotate(model, name="*.query.weight")
+    with pytest.warns(UserWarning, match="rotation trains, but is no part of the adapter"):
+        model.save_pretrained(tmp_path)
+
+
+def test_a_rotation_that_is_restored_under_an_adapter_is_frozen_with_its_base(tmp_path):
+    qt.nn.rotate(base := tiny("bert"), name="*.value.weight").save_pretrained(tmp_path)
+    model = qt.nn.restore(adapted(type(base).from_pretrained(tmp_path), ["query"]))
+    assert [weight.requires_grad for weight in constrained(model).values()] == [False, False]
+
+
+def test_a_start_that_subtracts_the_adapter_from_a_scaled_weight_is_named():
+    with pytest.warns(UserWarning, match=r"pooler\.dense\.weight, which changes the outputs.*release"):
+        adapted(with_our_layers(), ["pooler.dense"], init_lora_weights="pissa")
+    beside = adapted(with_our_layers(), ["query"], init_lora_weights="pissa")
+    close(outputs(beside), outputs(with_our_layers()))
+
+
 def test_release_refuses_to_fold_a_scale_under_dora():
     with pytest.raises(ValueError, match="DoRA"):
         qt.nn.release(adapted(with_our_layers(), ["pooler.dense"], use_dora=True))

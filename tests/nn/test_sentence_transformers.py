@@ -80,6 +80,22 @@ def test_heads_train_and_resume_under_its_trainer_and_are_restored(folder, tmp_p
     close(load_stock(tmp_path / "released").encode(TEXTS), model.encode(TEXTS))
 
 
+def test_a_head_without_the_bias_that_its_dense_was_built_with_still_loads(folder, tmp_path):
+    from sentence_transformers.sentence_transformer.modules import Dense
+
+    model = load(folder).append(Dense(8, 4))
+    model[-1].linear = qt.nn.StiefelLinear(8, 4)
+    model.save_pretrained(str(tmp_path), create_model_card=False)
+    close(load(tmp_path).encode(TEXTS), model.encode(TEXTS))
+
+
+def test_a_map_that_a_16_bit_model_would_round_is_named(folder):
+    model = load(folder)
+    learner = qt.MetricLearner(3, max_iterations=0).fit(model.encode(TEXTS), LABELS)
+    with pytest.warns(UserWarning, match="computes in bfloat16"):
+        learner.append_to(model.bfloat16())
+
+
 @pytest.mark.parametrize(("normalize", "truncated"), [(True, None), (False, 6)])
 def test_a_learner_is_appended_as_stock_modules(normalize, truncated, folder, tmp_path):
     model = load(folder, truncate_dim=truncated)

@@ -1,6 +1,7 @@
 """Saving, loading, initializing, resizing and training under Transformers."""
 
 import copy
+import gc
 import json
 import pickle
 
@@ -21,11 +22,17 @@ pytestmark = pytest.mark.filterwarnings(
 PATTERNS = {
     "bert": [("*.query.weight", Stiefel(retraction="polar"), 2), ("classifier.weight", Quotient(), None)],
     "gpt2": [
-        ("*.c_attn.weight", SpecialOrthogonal(), 3),
+        ("*.c_attn.weight", SpecialOrthogonal(precision="mixed"), 3),
         ("*.wte.weight", Quotient(metric="euclidean"), None),
     ],
-    "llama": [("*.down_proj.weight", Grassmann(), None), ("*.embed_tokens.weight", geoopt.Sphere(), None)],
-    "t5": [("*.q.weight", Stiefel(), None), ("shared.weight", geoopt.PoincareBall(c=0.5), None)],
+    "llama": [
+        ("*.down_proj.weight", Grassmann(precision="mixed"), None),
+        ("*.embed_tokens.weight", geoopt.Sphere(), None),
+    ],
+    "t5": [
+        ("*.q.weight", Stiefel(precision="mixed"), None),
+        ("shared.weight", geoopt.PoincareBall(c=0.5), None),
+    ],
 }
 
 
@@ -57,8 +64,16 @@ def test_gpt2s_conv1d_trains_as_the_linear_layer_that_it_stands_for(manifold, ou
             layer(x).sin().sum().backward()
             optimizer.step()
     close(conv.weight.T, linear.weight)
+
+
+def test_a_quotient_on_a_conv1d_that_widens_is_refused_unless_the_first_release_took_the_call():
+    from transformers.pytorch_utils import Conv1D
+
     with pytest.raises(ValueError, match=r"cannot widen.* 4 to 6"):
-        qt.nn.constrain(Conv1D(6, 4), Quotient())
+        qt.nn.constrain(Conv1D(6, 4), Quotient(), name="*weight")
+    with pytest.warns(UserWarning, match=r"cannot widen.* 4 to 6"):
+        weight = qt.nn.constrain(Conv1D(6, 4), Quotient()).weight
+    assert torch.equal(weight.manifold.to_matrix(weight), weight.T)
 
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16], ids=str)
@@ -74,6 +89,7 @@ def test_a_saved_model_loads_as_a_stock_one_and_is_restored(kind, precision, tmp
     assert qt.verify.check_model(widened)
     if kind == "t5":
         assert widened.lm_head.weight is widened.shared.weight
+        assert widened.encoder.block[0].layer[0].SelfAttention.q.weight.manifold.base.precision == "mixed"
         close(widened.shared.weight.manifold.base.c, 0.5)
 
 
@@ -89,6 +105,33 @@ def test_a_constraint_on_a_part_is_saved_with_or_without_the_head(way, tmp_path)
     assert list(constrained(base)) == ["h.1.attn.c_attn.weight"]
     again = qt.nn.restore(reloaded(copied.transformer, tmp_path / "base", auto_class("gpt2")))
     assert manifolds(again) == manifolds(copied)
+
+
+def test_a_layer_that_is_added_to_a_copy_of_a_model_is_recorded(tmp_path):
+    model = copy.deepcopy(tiny("bert"))
+    model.bert.pooler.extra = qt.nn.QuotientLinear(8, 4)
+    model.save_pretrained(tmp_path)
+    record = json.loads((tmp_path / "config.json").read_text())["quotorch"]
+    assert list(record["weights"]) == ["bert.pooler.extra.weight"]
+
+
+def test_one_search_of_memory_serves_all_copied_layers_and_built_ones_need_none(monkeypatch):
+    qt.nn.constrain(tiny("bert").classifier, Stiefel())
+    searches, get_objects = [], gc.get_objects
+    monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or get_objects())
+    built = nn.Sequential(*(nn.Sequential(nn.Linear(3, 3)) for _ in range(5)))
+    for model, expected in ((built, 0), (copy.deepcopy(built), 1)):
+        for block in model:
+            qt.nn.constrain(block[0], Stiefel())
+        assert len(searches) == expected
+
+
+def test_a_rotation_is_refused_on_a_layer_that_its_model_ties_and_takes_no_constraint():
+    model = qt.nn.rotate(tiny("gpt2"), name="*.c_fc.weight")
+    with pytest.raises(ValueError, match="is tied"):
+        qt.nn.rotate(model.lm_head)
+    with pytest.raises(ValueError, match="frozen under a rotation"):
+        qt.nn.constrain(model, Stiefel(), name="*.c_fc.weight")
 
 
 def test_a_record_tells_only_of_the_model_as_it_is_saved(tmp_path):
@@ -137,6 +180,68 @@ def test_a_scale_and_a_rotation_reach_those_who_load_without_quotorch(tmp_path):
     close(outputs(qt.nn.restore(stock)), outputs(model))
     assert manifolds(stock) == manifolds(model)
     assert torch.equal(stock.bert.pooler.dense.scale, model.bert.pooler.dense.scale)
+
+
+def test_a_dispatched_model_keeps_its_outputs_through_restore(tmp_path):
+    from accelerate import cpu_offload
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    model = disturb(disturb(with_scale_and_rotation(), "scale"), "rotation")
+    model.save_pretrained(tmp_path, True, model.state_dict())
+    loaded = type(model).from_pretrained(tmp_path)
+    cpu_offload(loaded.bert.encoder, torch.device("cpu"))
+    add_hook_to_module(loaded.bert.pooler.dense, ModelHook())
+    with pytest.warns(UserWarning, match="and 2 more was not restored.*device_map"):
+        qt.nn.restore(loaded)
+    close(outputs(loaded), outputs(model))
+
+
+def test_what_is_changed_after_a_class_of_ones_own_was_built_is_saved_too(tmp_path):
+    searcher = searcher_class("bert")
+    model = searcher(config_of("bert"))
+    model.classifier = disturb(qt.nn.StiefelLinear(8, 2, bias=True), "scale")
+    qt.nn.constrain(model.head[0], Stiefel(precision="mixed"), blocks=2)
+    loaded = reloaded(model, tmp_path)
+    close(outputs(loaded), outputs(model))
+    assert manifolds(qt.nn.restore(loaded)) == manifolds(model)
+
+
+def test_our_layer_starts_rightly_beside_a_real_parameter_and_an_idle_initializer(tmp_path):
+    from transformers import BertConfig, BertModel, PreTrainedModel
+
+    class Searcher(PreTrainedModel):
+        config_class, base_model_prefix = BertConfig, "bert"
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.bert = BertModel(config)
+            self.mask = nn.Parameter(torch.Tensor(3).uniform_())  # as Wav2Vec2 has, never on the meta device
+            self.head = qt.nn.StiefelLinear(8, 6, bias=True)
+            self.post_init()
+
+        def _init_weights(self, module):
+            pass
+
+    head = reloaded(tiny("bert"), tmp_path, Searcher).head
+    assert (head.scale.tolist(), head.bias.tolist()) == ([1] * 6, [0] * 6)
+    assert drift(head.weight) < 1e-6
+
+
+def test_a_curvature_that_a_class_of_ones_own_builds_is_loaded_or_asked_for(tmp_path):
+    plain = tiny("bert")
+
+    class Curved(type(plain)):
+        def __init__(self, config):
+            super().__init__(config)
+            self.table = qt.nn.constrain(nn.Embedding(5, 4), geoopt.PoincareBall(c=0.5))
+            self.post_init()
+
+    model = Curved(plain.config)
+    table = qt.nn.restore(reloaded(model, tmp_path / "with")).table.weight
+    close(table.manifold.base.c, 0.5)
+    assert torch.equal(table, model.table.weight)
+    with pytest.raises(ValueError, match=r"manifold of table\.weight has tensors of its own"):
+        reloaded(plain, tmp_path / "without", Curved)
 
 
 def searcher_class(kind):
