@@ -3,10 +3,9 @@
 import contextlib
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,6 +39,8 @@ def read_ids(path: Path, count: int) -> dict[str, list[str]]:
         (ids,) = _load(path, ("ids", "id"))
         return {} if ids is None else {"id": as_texts(ids, count, f"ids in {path}")}
     except UserError as error:
+        if " is damaged" in str(error):
+            raise
         warnings.warn(f"the rows are numbered, as their ids can't be read: {error}", stacklevel=1)
         return {}
 
@@ -69,7 +70,11 @@ def load_npy(path: Path) -> np.ndarray:
 def naming_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+    except (UserError, FileNotFoundError, PermissionError):
+        raise
+    except MemoryError as error:
+        raise UserError(f"{path} is damaged, or too large for the memory: {error}") from error
+    except Exception as error:  # zipfile, its decompressors and NumPy's parser of headers raise many kinds
         if "allow_pickle" in str(error):
             raise UserError(
                 f"{path} holds pickled objects, which are never loaded: save them with .astype(str)"
@@ -77,10 +82,21 @@ def naming_damage(path: Path) -> Iterator[None]:
         raise UserError(f"{path} is damaged: {error}") from error
 
 
+@contextlib.contextmanager
+def open_npz(path: Path) -> Iterator[Any]:
+    with naming_damage(path):
+        if not zipfile.is_zipfile(path):
+            raise UserError(f"{path} is no .npz archive, or is cut short: save it with np.savez")
+        with np.load(path, allow_pickle=False) as archive:
+            for member in archive.zip.infolist():  # or an array whose name is damaged would just be missed
+                archive.zip.open(member).close()
+                if member.comment:  # a wrong length here swallows the entries that follow
+                    raise zipfile.BadZipFile("its list of arrays is malformed")
+            yield archive
+
+
 def _load(path: Path, *aliases: tuple[str, ...]) -> list[np.ndarray | None]:
-    if not zipfile.is_zipfile(path):
-        raise UserError(f"{path} is no .npz archive, or is cut short: save it with np.savez")
-    with naming_damage(path), np.load(path, allow_pickle=False) as archive:
+    with open_npz(path) as archive:
         keys = {key.lower(): key for key in archive.files}
         return [next((np.asarray(archive[keys[n]]) for n in names if n in keys), None) for names in aliases]
 
@@ -91,6 +107,10 @@ def as_texts(values: np.ndarray, count: int, what: str) -> list[str]:
     if values.dtype.kind == "f":
         if not (np.isfinite(values) & (values == values.round())).all():
             raise UserError(f"the {what} hold fractions or NaN: give whole numbers or strings")
+        if values.size and np.abs(values).max() > 2.0 ** min(np.finfo(values.dtype).nmant + 1, 53) - 1:
+            raise UserError(
+                f"the {what} are too large for {values.dtype} to tell apart: give integers or strings"
+            )
         values = values.astype(np.int64)
     items = values.ravel().tolist()
     return [

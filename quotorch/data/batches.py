@@ -1,6 +1,9 @@
 """Batches of images, streamed from disk."""
 
+import multiprocessing
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -38,13 +41,36 @@ def image_batches(
     augment: str = "none",
 ) -> Iterator[Tensor]:
     """The images of each request, on the device, with values from 0 to 1."""
-    loader = DataLoader(
-        _Batches(paths, preprocessing, augment),
-        sampler=requests,
-        batch_size=None,
-        num_workers=machine.workers,
-        pin_memory=machine.device.type == "cuda",
-        generator=torch.Generator(),  # or the loader would draw from the global one
-    )
+    batches = _Batches(paths, preprocessing, augment)
+    loader: Iterable[Tensor]
+    if machine.workers and not _processes_fork():
+        loader = _by_threads(batches, requests, machine.workers)
+    else:
+        loader = DataLoader(
+            batches,
+            sampler=requests,
+            batch_size=None,
+            num_workers=machine.workers,
+            pin_memory=machine.device.type == "cuda",
+            generator=torch.Generator(),  # or the loader would draw from the global one
+        )
     for batch in loader:
-        yield batch.to(machine.device, non_blocking=True) / 255
+        yield batch.to(machine.device, non_blocking=machine.device.type == "cuda") / 255
+
+
+def _processes_fork() -> bool:
+    """Elsewhere, each new process would import torch and run the user's script again, in every epoch."""
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return method == "fork"
+
+
+def _by_threads(batches: _Batches, requests: Iterable[Request], workers: int) -> Iterator[Tensor]:
+    """Pillow lets other threads run while it decodes and resizes."""
+    with ThreadPoolExecutor(workers) as pool:
+        waiting: deque[Future[Tensor]] = deque()
+        for request in requests:
+            waiting.append(pool.submit(batches.__getitem__, request))
+            if len(waiting) > 2 * workers:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,54 +14,24 @@ from torch import Tensor
 from tqdm import tqdm
 
 from quotorch._errors import UserError
+from quotorch.data.decoding import GUESSED_DEPTH, open_image
 from quotorch.data.samples import some_of
-
-MOST_PIXELS = 120_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
-_BICUBIC = Image.Resampling.BICUBIC
-
-# Pillow warns from 89 megapixels on, which cameras reach. `open_image` has the limit.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
-
-def open_image(path: str, *, least: int) -> Image.Image:
-    """The image, upright and in RGB. A large JPEG is decoded smaller, down to `least` pixels a side."""
-    too_large = f"{path} has more than {MOST_PIXELS // 10**6} megapixels: scale it down"
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise Image.DecompressionBombError
-            image.draft(None, (least, least))
-            return upright_rgb(image)
-    except Image.DecompressionBombError as error:
-        raise UserError(too_large) from error
-    except Exception as error:  # Pillow's decoders raise nearly every kind
-        reason = "it is no image" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise UserError(f"cannot read {path}: {getattr(reason, 'strerror', None) or reason}") from error
-
-
-def upright_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
-    if image.mode[0] in "IF":  # Pillow would clip 16 bits, and floats from 0 to 1, to 8 bits unscaled
-        levels = np.asarray(image, dtype=np.float32)
-        white = 65535 if image.mode[0] == "I" else 1 if levels.max() <= 1 else max(255, levels.max())
-        image = Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 def check_images(paths: Sequence[str], *, progress: bool) -> None:
     """Decode every image now, cheaply, and name those that fail."""
 
+    faults: list[str] = []
+    guesses: list[str] = []
+
     def fault(path: str) -> str | None:
         try:
-            open_image(path, least=1)
+            if depth := open_image(path, least=1).info.get(GUESSED_DEPTH):
+                guesses.append(f"{path} as {depth} bits")
         except UserError as error:
             return str(error)
         return None
 
-    faults: list[str] = []
     with (
         ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool,
         tqdm(
@@ -72,17 +43,31 @@ def check_images(paths: Sequence[str], *, progress: bool) -> None:
             bar.update(len(paths[start : start + 256]))
     if faults:
         raise UserError(faults[0] if len(faults) == 1 else f"{len(faults)} bad images: {some_of(faults, 5)}")
+    if guesses:
+        message = f"images that fill only some of their bits are brightened: {some_of(sorted(guesses))}"
+        warnings.warn(message, stacklevel=1)
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The central square, `crop` times the shorter side, is resized to `size`, and then standardized."""
+    """The central square, `crop` times the shorter side, is resized to `size`, and then standardized.
+
+    Under the `crop_mode` "squash", the crop is that share of each side. Under "border", it is that share
+    of the longer side, and what the image doesn't fill gets the mean colour.
+    """
 
     size: int
     crop: float
     mean: Sequence[float]
     std: Sequence[float]
     mirror: bool = False  # whether the features are the mean over the image and its mirror image
+    interpolation: Literal["bicubic", "bilinear", "nearest", "lanczos", "box", "hamming"] = "bicubic"
+    crop_mode: Literal["center", "squash", "border"] = "center"
+
+    def later_fields(self) -> dict[str, str]:
+        """Those that the first release lacks, where they differ from what it did."""
+        usual = {"interpolation": "bicubic", "crop_mode": "center"}
+        return {name: getattr(self, name) for name in usual if getattr(self, name) != usual[name]}
 
     def open(self, path: str) -> Image.Image:
         return open_image(path, least=2 * self.size)
@@ -99,15 +84,19 @@ class Preprocessing:
         width, height = min(side * stretch, image.width), min(side / stretch, image.height)
         left, top = random.uniform(0, image.width - width), random.uniform(0, image.height - height)
         box = (left, top, min(left + width, image.width), min(top + height, image.height))
-        pixels = _pixels(image.resize((self.size, self.size), _BICUBIC, box))
+        pixels = _pixels(self._resized(image, box))
         return pixels.flip(2) if random.random() < 0.5 else pixels
 
     def _square(self, image: Image.Image) -> Image.Image:
-        side = self.crop * min(image.size)
-        left, top = (image.width - side) / 2, (image.height - side) / 2
-        return image.resize(
-            (self.size, self.size), _BICUBIC, (left, top, image.width - left, image.height - top)
-        )
+        if self.crop_mode == "border":
+            colour = tuple(round(255 * one) for one in self.mean)
+            image = ImageOps.pad(image, (max(image.size),) * 2, Image.Resampling.NEAREST, colour)
+        width, height = image.size if self.crop_mode == "squash" else (min(image.size),) * 2
+        left, top = (image.width - self.crop * width) / 2, (image.height - self.crop * height) / 2
+        return self._resized(image, (left, top, image.width - left, image.height - top))
+
+    def _resized(self, image: Image.Image, box: tuple[float, float, float, float]) -> Image.Image:
+        return image.resize((self.size, self.size), Image.Resampling[self.interpolation.upper()], box)
 
 
 def _pixels(image: Image.Image) -> Tensor:

@@ -13,7 +13,10 @@ Entry = tuple[Path, str, bool]  # an image, its label, and whether it is for tra
 
 def read_published(folder: Path, split: str) -> Samples | None:
     """The samples, or None if the folder is none of the three data sets, nor the folder above one."""
-    for root in (folder, folder / "CUB_200_2011", folder / "Stanford_Online_Products"):
+    for root in (
+        folder,
+        *(_innermost(folder / name) for name in ("CUB_200_2011", "Stanford_Online_Products")),
+    ):
         for marker, read in _LAYOUTS.items():
             if (root / marker).is_file():
                 try:
@@ -65,18 +68,34 @@ def _cars_in(folder: Path, annotations: Any, field: str, names: Any) -> Iterator
 
 def _cars(root: Path) -> Iterator[Entry]:
     lists = _matlab(root / "cars_annos.mat")
-    return _cars_in(root, lists["annotations"], "relative_im_path", lists["class_names"])
+    images = _innermost(root / "car_ims").parent
+    return _cars_in(images, lists["annotations"], "relative_im_path", lists["class_names"])
 
 
 def _cars_with_devkit(root: Path) -> Iterator[Entry]:
-    names = _matlab(root / "devkit/cars_meta.mat")["class_names"]
-    for part, file in [("train", "devkit/cars_train_annos.mat"), ("test", "cars_test_annos_withlabels.mat")]:
-        yield from _cars_in(root / f"cars_{part}", _matlab(root / file)["annotations"], "fname", names)
+    """Mirrors unpack each archive into a folder of its own name, and put the test labels anywhere."""
+
+    def found(name: str) -> dict[str, Any]:
+        places = (root, root / "devkit", root / "car_devkit", root / "car_devkit/devkit")
+        for path in (path for place in places for path in sorted(place.glob(f"{name}*.mat"))):
+            return _matlab(path)
+        raise ValueError(f"{name}.mat is missing")
+
+    names = found("cars_meta")["class_names"]
+    for part, file in [("train", "cars_train_annos"), ("test", "cars_test_annos_withlabels")]:
+        yield from _cars_in(_innermost(root / f"cars_{part}"), found(file)["annotations"], "fname", names)
+
+
+def _innermost(folder: Path) -> Path:
+    return _innermost(folder / folder.name) if (folder / folder.name).is_dir() else folder
 
 
 _LAYOUTS = {
     "image_class_labels.txt": _birds,
     "Ebay_train.txt": _products,
     "cars_annos.mat": _cars,
-    "devkit/cars_meta.mat": _cars_with_devkit,
+    **{
+        f"{folder}/cars_meta.mat": _cars_with_devkit
+        for folder in ("devkit", "car_devkit", "car_devkit/devkit")
+    },
 }

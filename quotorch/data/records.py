@@ -48,6 +48,8 @@ def read_records(
     for where, cells in sheet.rows([head.find(name, "reading") for name in (*inputs, *beside.values())]):
         where = f"{path}, {where}"
         for role, cell in zip(beside, cells[len(inputs) :], strict=True):
+            if role == "label" and isinstance(cell, float) and abs(cell) >= 2**53:
+                raise UserError(f"{where} has a label too large for a float: save the labels as integers")
             others[role].append(tidy(as_text(cell)))
         if labelled and not others["label"][-1]:
             raise UserError(

@@ -96,6 +96,7 @@ class Samples:
     columns: Columns | None = None  # those of the table that it was read from
     notes: Mapping[str, list[str]] = field(default_factory=dict)  # more about each sample: see notes.py
     id_column: str | None = None
+    numeric_order: bool = True  # false for a run of the first release, which put "10" before "2"
 
     @property
     def kind(self) -> Literal["images", "text", "features"]:
@@ -134,7 +135,11 @@ class Samples:
 
     def codes(self) -> Tensor:
         """Each sample's class as a number, counted from 0 in the sorted order of the labels."""
-        return encode_labels(self.labels)[1][0]
+        classes, (codes,) = encode_labels(self.labels)
+        if not (self.numeric_order and all(re.fullmatch(r"-?[0-9]{1,30}", label) for label in classes)):
+            return codes
+        by_value = sorted(range(len(classes)), key=lambda code: int(classes[code]))
+        return torch.tensor(by_value, dtype=torch.long).argsort()[codes]
 
     def paired(self) -> "Samples":
         """Without the classes of one sample."""

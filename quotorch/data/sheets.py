@@ -164,7 +164,9 @@ class _Parquet:
                 texts = [
                     one.name for one in fields if re.fullmatch("(large_)?(string|binary)", str(one.type))
                 ]
-                yield from parquet.ParquetFile(file, read_dictionary=texts).iter_batches(size, columns=names)
+                yield from parquet.ParquetFile(
+                    file, read_dictionary=texts, page_checksum_verification=True
+                ).iter_batches(size, columns=names)
         except (pyarrow.ArrowException, OSError, KeyError, UnicodeError) as error:
             raise UserError(f"{self._path} is no Parquet file, or is damaged: {error}") from error
 

@@ -1,8 +1,9 @@
 """The demos' data sets, with pixels in [0, 1]."""
 
 import contextlib
+import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,21 @@ def digits() -> Split:
     return Split.holding_out(torch.tensor(pixels).float() / 16, torch.tensor(labels), 1 / 3)
 
 
+@contextlib.contextmanager
+def leaving_nothing_if_it_fails(folder: Path) -> Iterator[None]:
+    """If the work fails, remove whichever of this folder and its parents it made."""
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        yield
+    except BaseException:
+        if new:
+            shutil.rmtree(new[0], ignore_errors=True)
+        for parent in new[1:]:
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+        raise
+
+
 def mnist(folder: Path) -> Split:
     from torchvision.datasets import MNIST
 
@@ -44,7 +60,7 @@ def mnist(folder: Path) -> Split:
             folder = folder.resolve().parents[depth]
             break
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with leaving_nothing_if_it_fails(folder / "MNIST/raw"), contextlib.redirect_stdout(sys.stderr):
             train, test = (MNIST(str(folder), train=part, download=True) for part in (True, False))
     except (RuntimeError, OSError, ValueError, AssertionError, TypeError, KeyError) as error:
         raw = folder / "MNIST" / "raw"

@@ -15,7 +15,7 @@ from quotorch.data import read_samples
 from quotorch.data.images import Preprocessing
 from quotorch.data.reading import is_divided, is_of_images
 from quotorch.data.samples import some_of
-from quotorch.demos.data import Split
+from quotorch.demos.data import Split, leaving_nothing_if_it_fails
 
 _STEPS = Preprocessing(40, 1.0, (0.0,) * 3, (1.0,) * 3)  # a little larger than the net's crops
 _MOST_CLASSES = 20  # that the picture has colours for
@@ -65,7 +65,7 @@ def _from_torchvision(folder: Path) -> Split:
     from torchvision.datasets import STL10
 
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with leaving_nothing_if_it_fails(folder), contextlib.redirect_stdout(sys.stderr):
             train, test = (STL10(str(folder), split=part, download=True) for part in ("train", "test"))
     except (RuntimeError, OSError, ValueError) as error:
         raise UserError(

@@ -18,6 +18,7 @@ from quotorch._precision import no_autocast
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
 from quotorch.metric.choosing import USUAL_ITERATIONS, Search
+from quotorch.metric.outliers import check_magnitudes
 from quotorch.metric.projection import Projection, ProjectionLayer, Recipe
 from quotorch.metric.sentences import append_projection
 from quotorch.metric.splits import Split, split, without_copies
@@ -191,6 +192,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
             raise ValueError(f"unseen_classes is {self.unseen_classes!r}: give True or False")
         X, y = validate_data(self, _as_array(X), _as_array(y), **_FEATURES)
         x = _as_tensor(X)
+        check_magnitudes(x, warn=True)
         check_classification_targets(y := np.array(y.tolist()) if y.dtype == object else y)
         classes, codes = np.unique(y, return_inverse=True)
         if len(classes) < 2:
@@ -211,7 +213,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
             raise ValueError(f"the device {self.device} is not available here: try device='cpu'") from error
         seed = self.random_state
         return Search(
-            (x.float() if device.type == "mps" else x).to(device),
+            x.to("cpu" if device.type == "mps" else device),  # Apple's GPUs lack float64
             torch.from_numpy(codes).long(),
             width=int(width),
             unseen_classes=bool(self.unseen_classes),

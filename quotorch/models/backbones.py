@@ -59,12 +59,25 @@ class Backbone(nn.Module):
             raise UserError(f"the backbone takes no images of {size} pixels: change --image-size") from error
 
 
-def build_backbone(name: str, *, pretrained: bool, size: int | None) -> Backbone:
-    """Only names from registries are taken, so that a run's folder can't point at a file or an address."""
+def rebuild_backbone(
+    name: str, width: int, preprocessing: Preprocessing, *, pretrained: bool, download: bool
+) -> Backbone:
+    """The backbone of a stored run, which keeps its width and preprocessing whatever a new run would get."""
+    built = build_backbone(
+        name, pretrained=pretrained and download, size=preprocessing.size, keep_logits=width == 1000
+    )
+    return Backbone(built.network, preprocessing, pretrained=pretrained)
+
+
+def build_backbone(name: str, *, pretrained: bool, size: int | None, keep_logits: bool = False) -> Backbone:
+    """Only names from registries are taken, so that a run's folder can't point at a file or an address.
+
+    With `keep_logits`, a classifier that ends in a convolution keeps it, as in runs of the first release.
+    """
     if name == SCRATCH:
         parts = _convnet(size or 48)
     elif name.startswith("torchvision/"):
-        parts = _from_torchvision(name.removeprefix("torchvision/"), pretrained, size)
+        parts = _from_torchvision(name.removeprefix("torchvision/"), pretrained, size, keep_logits)
     else:
         parts = _from_timm(name.removeprefix("timm/"), pretrained, size)
     return Backbone(*parts, pretrained=pretrained)
@@ -123,7 +136,14 @@ def _from_timm(name: str, pretrained: bool, size: int | None) -> tuple[nn.Module
     network = _downloaded(name, timm.create_model, name, pretrained=pretrained, num_classes=0, **options)
     config = timm.data.resolve_model_data_config(network)
     size = size or config["input_size"][-1]
-    return network, Preprocessing(size, min(config["crop_pct"], 1.0), config["mean"], config["std"])
+    return network, Preprocessing(
+        size,
+        min(config["crop_pct"], 1.0),
+        config["mean"],
+        config["std"],
+        interpolation=config["interpolation"],
+        crop_mode=config["crop_mode"],
+    )
 
 
 def _dino_weights(network: Any) -> dict[str, Tensor]:
@@ -154,7 +174,9 @@ def _dino_weights(network: Any) -> dict[str, Tensor]:
     return checkpoint_filter_fn(weights, network)  # fits the position embeddings to the image size
 
 
-def _from_torchvision(name: str, pretrained: bool, size: int | None) -> tuple[nn.Module, Preprocessing]:
+def _from_torchvision(
+    name: str, pretrained: bool, size: int | None, keep_logits: bool
+) -> tuple[nn.Module, Preprocessing]:
     from torchvision import models
 
     if name not in models.list_models(models):
@@ -172,8 +194,16 @@ def _from_torchvision(name: str, pretrained: bool, size: int | None) -> tuple[nn
     linear = [path for path, module in network.named_modules() if isinstance(module, nn.Linear)]
     if linear:
         network.set_submodule(linear[-1], nn.Identity())
+    elif not keep_logits:  # SqueezeNet classifies each position, and then averages
+        network.classifier = nn.AdaptiveAvgPool2d(1)
     crop = usual.crop_size[0] / usual.resize_size[0]
-    return network, Preprocessing(size or usual.crop_size[0], min(crop, 1.0), usual.mean, usual.std)
+    return network, Preprocessing(
+        size or usual.crop_size[0],
+        min(crop, 1.0),
+        usual.mean,
+        usual.std,
+        interpolation=usual.interpolation.value,
+    )
 
 
 def _downloaded(name: str, fetch: Any, *arguments: Any, **options: Any) -> Any:

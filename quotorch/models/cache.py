@@ -4,34 +4,76 @@ import contextlib
 import hashlib
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from quotorch._errors import UserError
 
+Value = TypeVar("Value")
+_LOOK_UP = "SELECT CAST(features AS BLOB), crc FROM images LEFT JOIN checksums USING (file) WHERE file = ?"
+
 
 class Cache:
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
+    """What is damaged counts as missing: a row that fails its checksum, or the whole of a malformed file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._database = sqlite3.connect(path, timeout=60)
 
     def look_up(self, keys: Sequence[bytes], width: int) -> tuple[np.ndarray, list[int]]:
         """A table with a row for each key, and the rows of it that are still to be computed."""
-        table, missing = np.empty((len(keys), width), dtype=np.float32), []
-        for row, key in enumerate(keys):
-            found = self._database.execute("SELECT features FROM images WHERE file = ?", (key,)).fetchone()
-            if found is None:
-                missing.append(row)
-            else:
-                table[row] = np.frombuffer(found[0], np.float32)
-        return table, missing
+        table = np.empty((len(keys), width), dtype=np.float32)
+        return table, self._or_anew(lambda: self._fill(table, keys))
 
     def add(self, keys: Sequence[bytes], features: np.ndarray) -> None:
-        with self._database:
-            entries = [(key, row.tobytes()) for key, row in zip(keys, features, strict=True)]
-            self._database.executemany("INSERT OR REPLACE INTO images VALUES (?, ?)", entries)
+        entries = [(key, row.tobytes()) for key, row in zip(keys, features, strict=True)]
+
+        def insert() -> None:
+            with self._database:
+                self._database.executemany("INSERT OR REPLACE INTO images VALUES (?, ?)", entries)
+                sums = [(key, zlib.crc32(row)) for key, row in entries]
+                self._database.executemany("INSERT OR REPLACE INTO checksums VALUES (?, ?)", sums)
+
+        self._or_anew(insert)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _fill(self, table: np.ndarray, keys: Sequence[bytes]) -> list[int]:
+        missing = []
+        for row, key in enumerate(keys):
+            content, crc = self._database.execute(_LOOK_UP, (key,)).fetchone() or (None, None)
+            # The first release wrote no checksums.
+            if content and len(content) == table[row].nbytes and crc in (None, zlib.crc32(content)):
+                table[row] = np.frombuffer(content, np.float32)
+            else:
+                missing.append(row)
+        return missing
+
+    def _or_anew(self, work: Callable[[], Value]) -> Value:
+        try:
+            self._prepare()
+            return work()
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+            if "locked" in str(error) or "full" in str(error):
+                raise
+        self.close()
+        self._path.unlink(missing_ok=True)
+        self._database = sqlite3.connect(self._path, timeout=60)
+        self._prepare()
+        return work()
+
+    def _prepare(self) -> None:
+        (page,) = self._database.execute("PRAGMA page_size").fetchone()
+        if self._path.stat().st_size % page:  # SQLite would read zeros for the rest of the page
+            raise sqlite3.DatabaseError("the file is cut short")
+        self._database.execute("CREATE TABLE IF NOT EXISTS images (file BLOB PRIMARY KEY, features BLOB)")
+        self._database.execute("CREATE TABLE IF NOT EXISTS checksums (file BLOB PRIMARY KEY, crc INTEGER)")
 
 
 def cache_folder() -> Path:
@@ -52,9 +94,8 @@ def opened(digest: str) -> Iterator[Cache]:
     path = cache_folder() / f"features-1-{digest}.sqlite"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.closing(sqlite3.connect(path, timeout=60)) as database:
-            database.execute("CREATE TABLE IF NOT EXISTS images (file BLOB PRIMARY KEY, features BLOB)")
-            yield Cache(database)
+        with contextlib.closing(Cache(path)) as cache:
+            yield cache
     except (sqlite3.Error, OSError) as error:
         raise UserError(
             f"cannot use the cache {path} ({error}): delete it, or set QUOTORCH_CACHE to another folder"

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from quotorch._errors import UserError
-from quotorch.data.images import upright_rgb
+from quotorch.data.decoding import upright_rgb
 from quotorch.data.samples import tidy
 from quotorch.models.backbones import Backbone
 from quotorch.models.text import TextEncoder
@@ -27,6 +27,18 @@ def build_layer(kind: str, features: int, dim: int, *, metric: str | None = None
     if kind == "quotient":
         return QuotientLinear(features, dim, metric=metric or "preconditioned")
     return StiefelLinear(features, dim)
+
+
+def _by_position(values: Any) -> Any:
+    """A pandas Series or DataFrame as a list or an array, as its index and its header are no part of it."""
+    if isinstance(values, Tensor | list | tuple):
+        return values
+    if not hasattr(values, "__array__"):
+        return list(values)
+    array = np.array(values)
+    if array.dtype.kind not in "OUT":
+        return array
+    return (array[:, 0] if array.ndim == 2 and array.shape[1] == 1 else array).tolist()
 
 
 @dataclass(frozen=True)
@@ -102,13 +114,12 @@ class Embedder(nn.Module):
         was_training, device = self.training, self.head.center.device
         if isinstance(inputs, str | os.PathLike | Image.Image):
             inputs = [inputs]
+        inputs = _by_position(inputs)
         if self.text is not None:
             texts: list[Any] = list(inputs)
             if not all(isinstance(text, str) for text in texts):
                 raise UserError("this model was trained on text: give a list of strings")
             inputs = self.text.features([tidy(text.strip()) for text in texts], device)
-        elif self.backbone is None and not isinstance(inputs, Tensor | list | tuple):
-            inputs = np.array(inputs)  # a data frame's index is no part of it
         try:
             self.eval()
             parts = [
@@ -129,13 +140,14 @@ class Embedder(nn.Module):
         Returns:
             One of `support_labels` for each query.
         """
-        return self.comparer.classify(self.embed(support), support_labels, self.embed(queries))
+        return self.comparer.classify(self.embed(support), _by_position(support_labels), self.embed(queries))
 
     def _batch(self, inputs: Inputs) -> Tensor:
         if self.backbone is None:
             if isinstance(inputs[0], str | os.PathLike | Image.Image):
                 raise UserError("this model was trained on features: give an array of them")
-            features = torch.as_tensor(inputs, dtype=torch.float32)
+            rows = np.array(inputs) if isinstance(inputs[0], np.ndarray) else inputs
+            features = torch.as_tensor(rows, dtype=torch.float32)
             if features.dim() != 2 or features.shape[1] != self.architecture.features:
                 raise UserError(f"this model takes features of shape (n, {self.architecture.features})")
             return features

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from quotorch._errors import UserError
 from quotorch._machine import Machine
 from quotorch.data.batches import image_batches
+from quotorch.data.decoding import is_deep_png
 from quotorch.data.images import check_images
 from quotorch.models.backbones import Backbone
 from quotorch.models.cache import digest_of, opened
@@ -63,7 +64,8 @@ def _uncached(backbone: Backbone, paths: Sequence[str], machine: Machine, mirror
 def _cached(backbone: Backbone, paths: Sequence[str], machine: Machine, mirrored: bool) -> Tensor:
     keys = [_identity(path) + b" mirrored" * mirrored for path in paths]
     steps = np.hstack(dataclasses.astuple(backbone.preprocessing)[:4])
-    with opened(digest_of(backbone, (str(backbone.network), backbone.precision, steps))) as cache:
+    later = backbone.preprocessing.later_fields().items()
+    with opened(digest_of(backbone, (str(backbone.network), backbone.precision, steps, *later))) as cache:
         table, missing = cache.look_up(keys, backbone.width())
         new = [paths[row] for row in missing]
         if not mirrored:
@@ -86,6 +88,11 @@ def _cached(backbone: Backbone, paths: Sequence[str], machine: Machine, mirrored
 def _identity(path: str) -> bytes:
     try:
         status = os.stat(path)
+        # The first release read some deep images as nearly black, so its features of those are not used.
+        may_be_deep = path.lower().endswith((".tif", ".tiff", ".pgm")) or is_deep_png(path)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
-    return os.fsencode(f"{os.path.abspath(path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+    return (
+        os.fsencode(f"{os.path.abspath(path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+        + b" deep" * may_be_deep
+    )

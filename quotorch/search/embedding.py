@@ -7,6 +7,7 @@ from tqdm import tqdm
 from quotorch._errors import UserError
 from quotorch._machine import Machine
 from quotorch.data import Samples
+from quotorch.metric.outliers import check_magnitudes
 from quotorch.models.embedder import Embedder
 from quotorch.models.features import features_of
 
@@ -37,6 +38,7 @@ def features_for(model: Embedder, samples: Samples, machine: Machine) -> Tensor:
         raise UserError(
             f"this run was trained on features: give an .npz, an .npy or a table with {width} a row"
         )
+    check_magnitudes(features)
     return features
 
 

@@ -1,7 +1,6 @@
 """The .npz that `embed` writes. It is also plain data, with the arrays that `train` reads."""
 
 import json
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 
 from quotorch._errors import UserError
-from quotorch.data.arrays import as_features, naming_damage
+from quotorch.data.arrays import as_features, open_npz
 from quotorch.runs import storage
 from quotorch.runs.formats import FORMAT_VERSION, Versioned
 from quotorch.search.items import Items
@@ -54,15 +53,15 @@ def write_index(path: Path, items: Items, maker: Maker, *, is_text: bool) -> Non
 
 
 def is_index(path: Path) -> bool:
-    if path.suffix.lower() != ".npz" or not zipfile.is_zipfile(path):
+    if path.suffix.lower() != ".npz" or not path.is_file():
         return False
-    with naming_damage(path), np.load(path, allow_pickle=False) as archive:
+    with open_npz(path) as archive:
         keys = set(archive.files)
         return _MAKER in keys or (keys == _FIRST_ARRAYS and archive["labels"].dtype.kind == "U")
 
 
 def read_index(path: Path) -> IndexFile:
-    with naming_damage(path), np.load(path, allow_pickle=False) as archive:
+    with open_npz(path) as archive:
         maker = None
         if _MAKER in archive.files:
             maker = storage.parsed(str(archive[_MAKER]), Maker, path)

@@ -18,7 +18,7 @@ from quotorch.data.memory import samples_in_order
 from quotorch.data.reading import TABLE_SUFFIXES
 from quotorch.data.samples import GUESSED, Columns, tidy
 from quotorch.data.sheets import open_sheet
-from quotorch.models.backbones import build_backbone
+from quotorch.models.backbones import rebuild_backbone
 from quotorch.models.cache import digest_of
 from quotorch.models.features import features_of
 from quotorch.runs.folder import Run, load
@@ -132,12 +132,14 @@ class OpenRun:
         settings = self.run.describe().settings
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.get("seed", 0))
-            first = build_backbone(
+            first = rebuild_backbone(
                 str(self.model.architecture.backbone),
+                self.model.architecture.features,
+                trained.preprocessing,
                 pretrained=trained.pretrained,
-                size=trained.preprocessing.size,
+                download=True,
             )
-        first.preprocessing, first.precision = trained.preprocessing, self.machine.precision
+        first.precision = self.machine.precision
         return features_of(first.to(self.machine.device), embedded.samples.names, self.machine)
 
     def _is_ours(self, stored: IndexFile, path: Path) -> bool:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from PIL import ImageOps
 
 from quotorch._table import printable
-from quotorch.data.images import open_image
+from quotorch.data.decoding import open_image
 from quotorch.runs import storage
 
 MOST_PICTURED = 200

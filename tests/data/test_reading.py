@@ -9,7 +9,8 @@ import scipy.io
 from PIL import Image
 
 from quotorch.data import read_samples
-from quotorch.data.images import check_images, open_image
+from quotorch.data.decoding import open_image
+from quotorch.data.images import check_images
 from tests.data_sets import picture, write_images
 
 
@@ -167,7 +168,22 @@ def cars_with_devkit(root):
     return ("cars_test/1.jpg", "car 98"), ("cars_train/1.jpg", "car 99")
 
 
-@pytest.mark.parametrize("layout", [birds, products, cars, cars_with_devkit])
+def cars_nested_twice(root):
+    cars_with_devkit(root)
+    for folder in ("car_devkit", "cars_train/cars_train", "cars_test/cars_test"):
+        (root / folder).mkdir(parents=True)
+    (root / "devkit").rename(root / "car_devkit/devkit")
+    return ("cars_test/cars_test/1.jpg", "car 98"), ("cars_train/cars_train/1.jpg", "car 99")
+
+
+def test_cars_without_their_test_labels_say_so(tmp_path):
+    cars_nested_twice(tmp_path)
+    (tmp_path / "cars_test_annos_withlabels.mat").unlink()
+    with pytest.raises(ValueError, match=r"cars_test_annos_withlabels\.mat is missing"):
+        read_samples(tmp_path)
+
+
+@pytest.mark.parametrize("layout", [birds, products, cars, cars_with_devkit, cars_nested_twice])
 def test_published_layouts_have_their_standard_class_splits(tmp_path, layout):
     expected = layout(tmp_path)
     for split, entry in zip(("train", "test"), expected, strict=True):

@@ -51,3 +51,4 @@ def test_mnist_offline_or_damaged_gets_one_line(tmp_path):
         result = CliRunner().invoke(main, ["demo", "mnist", "--data", folder])
         assert (result.exit_code, len(result.output.splitlines())) == (1, 1)
         assert message in result.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["cut"]
