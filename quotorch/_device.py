@@ -1,6 +1,7 @@
 """Questions about a device: is reading a value cheap, are matrix products exact, and is bfloat16 fast?"""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ def may_check_results(tensor: Tensor) -> bool:
 @functools.cache
 def has_fast_bfloat16() -> bool:
     """Whether the CPU has instructions for bfloat16. Without them, it is far slower than float32."""
-    abilities = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch can't tell
+    abilities: Any = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch can't tell
     return torch.backends.mkldnn.is_available() and any(map(abilities.get, ("avx512_bf16", "amx_bf16")))
 
 

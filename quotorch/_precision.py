@@ -27,6 +27,11 @@ def widest(x: Tensor) -> Tensor:
     return in_precision(x, torch.float32 if x.device.type == "mps" else torch.float64)
 
 
+def off_mps(value: Any) -> Any:
+    """A tensor of an Apple GPU on the CPU, and anything else as it is."""
+    return value.cpu() if isinstance(value, Tensor) and value.is_mps else value
+
+
 def in_precision(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x` with as many digits as `dtype` has. A real tensor stays real, and a complex one complex."""
     wide = dtype in (torch.float64, torch.complex128)
@@ -45,11 +50,15 @@ def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 def in_working_precision(method: Method) -> Method:
     """Decorate a manifold's method to run in at least float32, without autocast or TF32.
 
-    The method's first argument is a point x, and its result is converted to x's precision.
+    The method's first argument is a point x, and its result is converted to x's precision. On Apple's GPUs,
+    which lack float64 and most factorizations, it runs on the CPU.
     """
 
     @functools.wraps(method)
     def wrapper(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if x.is_mps:
+            keywords = {name: off_mps(value) for name, value in kwargs.items()}
+            return wrapper(self, x.cpu(), *map(off_mps, args), **keywords).to(x.device)
         dtype = torch.promote_types(x.dtype, torch.float32 if products_are_exact(x) else torch.float64)
 
         def widen(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from quotorch._labels import Labels, encode_labels
-from quotorch.evaluation._inputs import Embeddings, checked_embeddings
+from quotorch.evaluation._inputs import Embeddings, checked_embeddings, warn_of_one_class
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ def clustering(embeddings: Embeddings, labels: Labels, *, seed: int = 0) -> Clus
     from sklearn.cluster import KMeans
     from sklearn.metrics import normalized_mutual_info_score, pair_confusion_matrix
 
+    warn_of_one_class(labels)
     classes, (codes,) = encode_labels(labels)
     x = checked_embeddings(embeddings, codes, "embeddings").cpu()
     # k-means picks its seeds by row number: sort the rows, so that their order doesn't matter.

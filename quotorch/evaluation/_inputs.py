@@ -1,12 +1,22 @@
 """Embeddings and labels, checked once before any score."""
 
+import warnings
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from quotorch._precision import working_dtype
+from quotorch._labels import Labels, encode_labels
+from quotorch._precision import off_mps, working_dtype
 
 Embeddings = Tensor | np.ndarray
+
+
+def warn_of_one_class(labels: Labels, gallery_labels: Labels | None = None) -> None:
+    if len(encode_labels(labels if gallery_labels is None else gallery_labels)[0]) == 1:
+        warnings.warn(
+            "the references are all of one class, so even random embeddings score perfectly", stacklevel=3
+        )
 
 
 def checked_embeddings(embeddings: Embeddings, codes: Tensor, name: str) -> Tensor:
@@ -16,7 +26,7 @@ def checked_embeddings(embeddings: Embeddings, codes: Tensor, name: str) -> Tens
         raise ValueError(f"`{name}` has shape {tuple(embeddings.shape)}: give a non-empty (n, width) array")
     if len(embeddings) != len(codes):
         raise ValueError(f"`{name}` has {len(embeddings)} rows for {len(codes)} labels: give one label a row")
-    x = embeddings.detach()
+    x = off_mps(embeddings.detach())  # ties are settled in float64
     x = x.to(working_dtype(x.dtype)) if x.is_floating_point() else x.double()
     broken = (~(x.amax(1).isfinite() & x.amin(1).isfinite())).nonzero()
     if len(broken):

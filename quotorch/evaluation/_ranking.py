@@ -125,7 +125,7 @@ class _Search:
                     table[:, own].add_(lengths + (self.norms[own] + 1e-300), alpha=4 * self.rounding)
                     for few, share in zip(some.chunk(threads), table.chunk(threads), strict=True):
                         jobs.append((few, share.numpy(), own, int(depths[few[0]])))
-                found = list(pool.map(_merged_hits, *list(zip(*jobs, strict=True))[1:]))
+                found = list(pool.map(_tagged_hits, *list(zip(*jobs, strict=True))[1:]))
                 yield from zip((job[0] for job in jobs), found, strict=True)
 
     def _shifted_distances(self, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,17 +145,17 @@ class _Search:
         return wide.sub_(self.center.to(wide.dtype) * self.scale).to(self.dtype)
 
 
-def _merged_hits(distances: np.ndarray, own: slice, depth: int) -> Tensor:
+def _tagged_hits(distances: np.ndarray, own: slice, depth: int) -> Tensor:
     """The hits, given which columns are of the queries' class. It overwrites the distances.
 
     Sorting values alone is fastest, so a distance carries in its last bit whether it is a classmate's.
     """
-    classmates = distances[:, own].view(np.int64) | 1  # a query's own infinity becomes NaN, and sorts last
-    distances[:, own] = np.inf
+    bits = distances.view(np.int64)
+    bits &= ~1
+    bits[:, own] |= distances[:, own] < np.inf  # a query's own infinity would become NaN
     distances.partition(depth - 1)
-    merged = np.concatenate([classmates, distances[:, :depth].view(np.int64) & ~1], 1)
-    merged.view(np.float64).sort()
-    return torch.from_numpy((merged[:, :depth] & 1).astype(bool))
+    distances[:, :depth].sort()
+    return torch.from_numpy((bits[:, :depth] & 1).astype(bool))
 
 
 def _smallest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quotorch._checks import check_count
 from quotorch._labels import Labels, encode_labels
-from quotorch.evaluation._inputs import Embeddings, checked_embeddings
+from quotorch.evaluation._inputs import Embeddings, checked_embeddings, warn_of_one_class
 from quotorch.evaluation._ranking import ranked_hits
 
 
@@ -55,6 +55,7 @@ def retrieval(
     ks = list(ks) if isinstance(ks, Iterable) else [ks]
     for k in ks:
         check_count("each of ks", k)
+    warn_of_one_class(labels, gallery_labels)
     return score_queries(embeddings, labels, max(ks, default=1), gallery, gallery_labels).averaged(ks)
 
 
@@ -128,6 +129,7 @@ def knn_error(
     Returns:
         The share of queries that are errors.
     """
+    warn_of_one_class(labels, gallery_labels)
     misses = first_misses(embeddings, labels, gallery, gallery_labels)
     return int(misses.sum()) / len(misses)
 

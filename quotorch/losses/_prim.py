@@ -31,7 +31,7 @@ def grow_trees(distances: Tensor, same: Tensor, roots: Tensor, steps: int) -> Te
         added.append(torch.maximum(reach, taken).argmin(1))
         reach = torch.minimum(reach, lengths[added[-1]])
     times = torch.arange(steps + 1, device=roots.device).repeat_interleave(len(roots))
-    joined = times.new_full((len(same),), steps).scatter_reduce_(0, torch.cat(added), times, "amin")
+    joined = times.new_full((len(same),), steps).scatter_reduce(0, torch.cat(added), times, "amin")
     # A node's edge leads to the nearest of the classmates that joined before it.
     return nearest_of(lengths, same & (joined < joined[:, None]))
 
@@ -39,4 +39,4 @@ def grow_trees(distances: Tensor, same: Tensor, roots: Tensor, steps: int) -> Te
 def nearest_of(distances: Tensor, allowed: Tensor) -> Tensor:
     """A mask of each row's nearest allowed column, if it has one."""
     nearest = distances.detach().masked_fill(~allowed, torch.inf).argmin(1, keepdim=True)
-    return torch.zeros_like(allowed).scatter_(1, nearest, True) & allowed
+    return torch.zeros_like(allowed).scatter(1, nearest, True) & allowed

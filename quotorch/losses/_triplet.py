@@ -11,6 +11,7 @@ from torch import Tensor
 
 from quotorch._checks import check_choice, check_count, check_positive
 from quotorch._precision import no_autocast
+from quotorch._torch_internals import function_transform_is_active
 from quotorch.losses._pairs import (
     centered,
     checked_batch,
@@ -18,6 +19,7 @@ from quotorch.losses._pairs import (
     squared_distances,
     weighted_distance_sum,
 )
+from quotorch.losses._small_batches import weigh_small_batch_
 
 # Up to this many positives for each anchor, one pass for each is faster than a binary search among them.
 _FEW_POSITIVES = 32
@@ -71,12 +73,16 @@ class TripletLoss(torch.nn.Module):
         with no_autocast(embeddings.device):
             x = centered(embeddings)
             table = squared_distances(x.detach())
+            if self.mining == "semihard-all" and self.max_positives is None:
+                count = weigh_small_batch_(table, labels, self.margin)
+                if count is not None:
+                    return weighted_distance_sum(x, table) / max(count, 1) + self.margin * (count > 0)
             margins = table.trace()  # zero, or NaN if a distance has overflowed
             triplets, rows = table.new_zeros(()), max(1, _MINED_ENTRIES // len(x))
             for start in range(0, len(x), rows):
                 counts = self._weigh_(table, labels, slice(start, start + rows))
                 margins.add_(counts.positive.sum(), alpha=self.margin)
-                triplets += counts.triplets
+                triplets = triplets + counts.triplets
             return (weighted_distance_sum(x, table) + margins) / triplets.clamp_min(1)
 
     def _weigh_(self, table: Tensor, labels: Tensor, anchors: slice) -> _Counts:
@@ -91,7 +97,10 @@ class TripletLoss(torch.nn.Module):
 
     def _mine(self, positive: Tensor, negative: Tensor) -> _Counts:
         if self.mining in ("all", "semihard-all"):
-            count = _count_by_comparing if positive.shape[1] <= _FEW_POSITIVES else _count_by_searching
+            compares = (
+                positive.shape[1] <= _FEW_POSITIVES and not function_transform_is_active()
+            )  # it needs `out=`
+            count = _count_by_comparing if compares else _count_by_searching
             per_positive, per_negative = count(positive, negative, self.margin, self.mining != "all")
             if self.mining == "all":
                 triplets = (positive.isfinite().sum(1) * negative.isfinite().sum(1)).sum()
@@ -149,10 +158,10 @@ def _count_by_searching(
         stop = torch.searchsorted(positive, negative)
     else:
         stop = positive.isfinite().sum(1, keepdim=True).expand_as(first)
-    first = torch.minimum(first, stop, out=first)
+    first = first.minimum(stop)
     # +1 where a run starts and −1 where it stops: the running sum is each positive's count.
     one = positive.new_ones(()).expand_as(negative)
     edges = positive.new_zeros(len(positive), positive.shape[1] + 1)
     edges = edges.scatter_add(1, first, one) - edges.scatter_add(1, stop, one)
     per_positive = torch.empty_like(positive).scatter_(1, order, edges.cumsum(1)[:, :-1])
-    return per_positive, torch.sub(stop, first, out=first).to(positive.dtype)
+    return per_positive, (stop - first).to(positive.dtype)

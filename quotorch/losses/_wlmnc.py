@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, distributed
 
 from quotorch._checks import check_count
+from quotorch._torch_internals import function_transform_is_active
 from quotorch.losses._centers import Centers, Distance
 from quotorch.losses._gathered import GatheredLoss
 from quotorch.losses._lmnc import check_options, checked_episode, nearest_center_loss
@@ -20,8 +21,9 @@ class WLMNCLoss(torch.nn.Module):
     The loss acts as plain LMNC until that has converged, and then switches to the weights. From then on it
     needs the centres: call `refresh` before any episode at which `refresh_due` is true.
 
-    Each call in training mode counts as an episode. Under `torch.distributed`, every rank must make the same
-    training calls and `refresh` calls, and all ranks hold the same state.
+    Each call in training mode counts as an episode, except under `torch.func`, which allows no change of
+    state. Under `torch.distributed`, every rank must make the same training calls and `refresh` calls, and
+    all ranks hold the same state.
 
     Args:
         margin: How much further than its own class every other class must be from a query.
@@ -84,7 +86,7 @@ class WLMNCLoss(torch.nn.Module):
         # A validation pass may come between the switch and the first refresh.
         weights = self.weights(classes) if weighted and (self.training or len(self.centers)) else None
         loss = nearest_center_loss(distances, targets, self.margin, self.beta, weights)
-        if self.training:
+        if self.training and not function_transform_is_active():
             self._age += 1
             if not weighted and self._plateau.reached_after(loss):
                 self.switch()

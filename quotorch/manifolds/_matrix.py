@@ -9,7 +9,7 @@ import torch
 from geoopt.utils import size2shape
 from torch import Tensor
 
-from quotorch._precision import widest, working_dtype
+from quotorch._precision import off_mps, widest, working_dtype
 from quotorch.manifolds._qr import householder_q
 
 Verdict = tuple[bool, str | None]
@@ -44,7 +44,9 @@ class TallMatrices(geoopt.Manifold):
         if not self._takes(dtype):
             raise ValueError(f"dtype is {dtype}: {self._dtype_remedy()}")
         noise = torch.randn(shape, dtype=working_dtype(dtype), device=device, generator=generator)
-        return geoopt.ManifoldTensor(self._from_noise(noise).to(dtype).contiguous(), manifold=self)
+        return geoopt.ManifoldTensor(
+            self._from_noise(off_mps(noise)).to(noise.device, dtype).contiguous(), manifold=self
+        )
 
     def likeness(self) -> Hashable:
         """Tell the optimizers which points they may stack, and step as one batch.
@@ -85,7 +87,7 @@ class TallMatrices(geoopt.Manifold):
             return False, f"`x` has dtype {x.dtype}: {self._dtype_remedy()}"
         if not x.isfinite().all():
             return False, "`x` holds NaN or infinity: start from a finite point, or lower the learning rate"
-        singular = torch.linalg.svdvals(widest(x.detach()))
+        singular = torch.linalg.svdvals(widest(off_mps(x.detach())))
         p = x.shape[-1]
         rank = int((singular > rank_threshold(x) * singular[..., :1]).sum(-1).min())
         if rank < p:

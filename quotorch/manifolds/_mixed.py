@@ -10,21 +10,28 @@ optimizer's state, and an exact step is taken instead whenever the account would
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from quotorch._device import has_fast_bfloat16, products_are_exact, reads_are_free
+from quotorch._protocols import Stepper
 from quotorch.manifolds._linalg import product, times
-
-if TYPE_CHECKING:
-    from quotorch.manifolds._orthonormal import OrthonormalStepper
 
 _MOST_IN_A_ROW = 15
 _ALLOWED_DRIFT = 6e-5  # of any entry of UᵀU − I, by the estimate
 _ROUNDING = 2.0**-7  # four roundings to bfloat16 go into an entry of E, or of the correction
 LEAST_WORK = 2**22  # n·p² over a batch. Below it, converting costs more than the products save.
+
+
+class ExactStepper(Stepper, Protocol):
+    """As `OrthonormalStepper`."""
+
+    x: Tensor
+    turns_vectors: bool
+
+    def normal_part(self, overlap: Tensor) -> tuple[Tensor, float]: ...
 
 
 def mixing_pays(x: Tensor) -> bool:
@@ -35,7 +42,7 @@ def mixing_pays(x: Tensor) -> bool:
 class MixedStepper:
     """A `RememberingStepper` that falls back on an exact one."""
 
-    def __init__(self, exact: "OrthonormalStepper") -> None:
+    def __init__(self, exact: ExactStepper) -> None:
         self.exact, self.x, self.narrow = exact, exact.x, exact.x.bfloat16()
         self.gradient, self.mean_square = exact.gradient, exact.mean_square
         self._account: Tensor | None = None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from quotorch._device import reads_are_free
-from quotorch._precision import in_working_precision, widest
+from quotorch._precision import in_working_precision, off_mps, widest
 from quotorch.manifolds._linalg import angles, determinant_sign, identity_like, polar_factor
 from quotorch.manifolds._matrix import Verdict
 from quotorch.manifolds._orthonormal import Orthonormal, OrthonormalStepper
@@ -85,7 +85,7 @@ class SpecialOrthogonal(Orthonormal):
 
     def _check_point_on_manifold(self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5) -> Verdict:
         ok, reason = super()._check_point_on_manifold(x, atol=atol, rtol=rtol)
-        if ok and (_orientation(widest(x)) < 0).any():
+        if ok and (_orientation(widest(off_mps(x))) < 0).any():
             return False, "`x` has determinant −1, so it is a reflection: change the sign of one column"
         return ok, reason
 

@@ -24,6 +24,10 @@ class Solver(Protocol):
 
 
 def solver_at(x: Tensor, exponent: int) -> Solver:
+    if x.is_mps:
+        raise NotImplementedError(
+            "gradient='projected' needs float64, which Apple's GPUs lack: use the default"
+        )
     if not may_check_results(x):
         return _Doubling(x)
     if exponent == 1:

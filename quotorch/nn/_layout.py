@@ -49,6 +49,8 @@ def layout_of(
             blocks, batched = None, True  # a block for each matrix of a stack
     batched = batched and len(shape) > 2
     groups, flipped = (int(blocks or 1), False) if batched else _cut(module, name, blocks, label)
+    if lenient and manifold.ndim < 2 and is_a(module, CONV1D):
+        flipped = False  # as in the first release, whose checkpoints have their vectors in the stored rows
     rows, columns = matrix_size(shape, flipped=flipped, batched=batched)
     if rows % groups:
         raise ValueError(f"{label} has {rows} outputs, which cannot be cut into {groups} equal blocks")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quotorch._checks import check_count
-from quotorch._precision import widest
+from quotorch._precision import off_mps, widest
 from quotorch.manifolds import Quotient, Stiefel
 from quotorch.nn._layer import ManifoldLayer
 from quotorch.nn._pca import principal_directions
@@ -131,7 +131,9 @@ class StiefelLinear(_ManifoldLinear):
             device=weight.device,
             dtype=weight.dtype,
         )
-        left, singular, right = torch.linalg.svd(widest(weight), full_matrices=False)
+        left, singular, right = torch.linalg.svd(widest(off_mps(weight)), full_matrices=False)
+        if weight.is_mps:
+            left, singular, right = (one.float().to(weight.device) for one in (left, singular, right))
         rank = len(singular)  # a layer that widens gets rows of zeros after these
         layer._start_at(torch.nn.functional.pad(right, (0, 0, 0, len(weight) - rank)))
         layer.scale[:rank] = singular

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quotorch._precision import no_autocast, widest
+from quotorch._precision import no_autocast, off_mps, widest
 
 
 def principal_directions(data: Tensor | np.ndarray, width: int, count: int) -> Tensor:
@@ -20,6 +20,7 @@ def principal_directions(data: Tensor | np.ndarray, width: int, count: int) -> T
         raise ValueError(f"{width} features have no {count} principal directions: use a layer that narrows")
     if len(data) < max(count, 2):
         raise ValueError(f"{len(data)} samples have no {count} principal directions: give more samples")
+    device, data = data.device, off_mps(data)
     chunks = data.split(4096)
     mean = torch.stack([widest(chunk).sum(0) for chunk in chunks]).sum(0) / len(data)
     if not mean.isfinite().all():
@@ -34,4 +35,5 @@ def principal_directions(data: Tensor | np.ndarray, width: int, count: int) -> T
                 scatter.addmm_(deviations.T, deviations)
             directions = torch.linalg.eigh(scatter).eigenvectors.T.flip(0)[:count]
     # LAPACK's signs are arbitrary: make each direction's largest entry positive.
-    return directions * directions.gather(1, directions.abs().argmax(1, keepdim=True)).sign()
+    directions = directions * directions.gather(1, directions.abs().argmax(1, keepdim=True)).sign()
+    return directions.float().to(device) if device.type == "mps" else directions

@@ -76,7 +76,7 @@ class Riemannian(ManifoldAware, PartialOptimizer):
             any_plain = any_plain or len(constrained) < len(group["params"])
             moving.append([parameter for parameter in constrained if parameter.grad is not None])
         with torch.set_grad_enabled(False):
-            if any_plain:
+            if any_plain or torch.compiler.is_compiling():
                 self._torch_step()
             for index, parameters in enumerate(moving):
                 self._step_on_manifolds(parameters, index)
@@ -89,6 +89,11 @@ class Riemannian(ManifoldAware, PartialOptimizer):
             for parameter in chain.from_iterable(one["params"] for one in self.param_groups):
                 if has_manifold(parameter) and parameter.grad is not None:
                     self.state.setdefault(parameter, {})
+        if torch.compiler.is_compiling():  # a graph can't read values, so the start is checked here too
+            for parameter in group["params"]:
+                if has_manifold(parameter) and parameter.grad is not None and not self.state[parameter]:
+                    with torch.no_grad(), no_autocast(parameter.device):
+                        Point(parameter, parameter.grad, parameter.manifold, {}, group, starts=True).store()
         plain = [parameter for parameter in group["params"] if not has_manifold(parameter)]
         return {**group, "params": plain}
 

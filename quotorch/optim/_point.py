@@ -20,7 +20,14 @@ class Point:
     """
 
     def __init__(
-        self, parameter: Tensor, grad: Tensor, manifold: Any, state: dict[str, Any], group: dict[str, Any]
+        self,
+        parameter: Tensor,
+        grad: Tensor,
+        manifold: Any,
+        state: dict[str, Any],
+        group: dict[str, Any],
+        *,
+        starts: bool = False,
     ) -> None:
         self.state = state
         self._parameter = parameter
@@ -31,7 +38,7 @@ class Point:
         self._sharded = is_sharded(parameter)
         self.x = self._load(parameter.detach())
         self.grad = self._load(grad.to_dense() if grad.is_sparse else grad)
-        if not state and not torch.compiler.is_compiling():
+        if starts or (not state and not torch.compiler.is_compiling()):
             self._start_on_manifold()
         self._narrow = parameter.itemsize < 4
         if self._narrow:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,11 @@ class SeededSampler(torch.utils.data.Sampler[list[int]]):
         for batch in islice(batches, self._given * self._world_size + self._rank, None, self._world_size):
             self._given += 1
             yield batch
+
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """Where Lightning and Accelerate look for a batch sampler's `set_epoch`."""
+        return SimpleNamespace(set_epoch=self.set_epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose which epoch the next pass gives. Without this call, each pass gives the next epoch.

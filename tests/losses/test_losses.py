@@ -162,3 +162,14 @@ def test_an_outlier_spoils_no_other_triplet_and_an_overflow_shows(mining):
     close(loss(x, labels), looped_triplets(x.double(), labels, 0.2, mining, None), 1e-4)
     x[0] = 1e20
     assert not loss(x, labels).isfinite()
+
+
+@pytest.mark.parametrize("sizes", [[4] * 6, [2] * 5, [12], [3, 3, 6], [4, 2, 6], [1] * 4])
+def test_small_balanced_batches_are_mined_as_any_other(sizes, dtype, monkeypatch):
+    labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))[torch.randperm(sum(sizes))]
+    x = (torch.randint(4, (len(labels), 3)) / 4).to(dtype).requires_grad_()  # with many ties
+    loss = TripletLoss(margin=0.25, mining="semihard-all")
+    ours = loss(x, labels)
+    monkeypatch.setattr("quotorch.losses._triplet.weigh_small_batch_", lambda *_: None)
+    torch.testing.assert_close(ours, expected := loss(x, labels))
+    torch.testing.assert_close(*(torch.autograd.grad(one, x) for one in (ours, expected)))

@@ -57,7 +57,7 @@ def test_gpt2s_conv1d_trains_as_the_linear_layer_that_it_stands_for(manifold, ou
     conv.load_state_dict({"weight": linear.weight.T, "bias": linear.bias})
     for layer in (linear, conv):
         optimizer = qt.optim.RiemannianAdam(
-            qt.nn.constrain(layer, manifold, blocks=blocks).parameters(), 0.05
+            qt.nn.constrain(layer, manifold, name="*weight", blocks=blocks).parameters(), 0.05
         )
         for _ in range(3):
             optimizer.zero_grad()
@@ -349,3 +349,9 @@ def test_trainer_resumes_to_the_weights_of_an_unbroken_run(build, options, tmp_p
 def test_trainers_own_optimizer_gets_the_warning(tmp_path):
     with pytest.warns(UserWarning, match=r"AdamW ignores the manifold of .*query\.weight"):
         trainer_of(with_constraints("bert"), tmp_path, None, max_steps=1).train()
+
+
+def test_a_sphere_on_one_named_conv1d_keeps_the_side_that_old_checkpoints_have():
+    from transformers.pytorch_utils import Conv1D
+
+    close(qt.nn.constrain(Conv1D(6, 4), geoopt.Sphere()).weight.norm(dim=1), torch.ones(4))

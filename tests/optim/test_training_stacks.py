@@ -149,6 +149,37 @@ def test_lightning_trains_and_resumes(twins, tmp_path):
 
 
 @pytest.mark.slow
+def test_lightning_resumes_our_sampler_at_its_epoch(tmp_path):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+
+        def training_step(self, batch):
+            self.seen.append(batch.tolist())
+            return self.weight.square()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    def seen(epochs, **options):
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer, module = lightning.Trainer(max_epochs=epochs, accelerator="cpu", **quiet), Module()
+        sampler = qt.samplers.ClassBalancedSampler(
+            torch.arange(24) % 4, classes_per_batch=2, samples_per_class=3
+        )
+        trainer.fit(module, torch.utils.data.DataLoader(range(24), batch_sampler=sampler), **options)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return module.seen
+
+    whole = seen(4)
+    assert seen(2) + seen(4, ckpt_path=tmp_path / "last.ckpt") == whole
+    assert whole[:4] != whole[4:8]
+
+
+@pytest.mark.slow
 def test_accelerate_trains_and_loads_an_empty_model(twins, tmp_path):
     import accelerate
 

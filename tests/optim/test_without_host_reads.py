@@ -277,3 +277,20 @@ def test_a_training_step_replays_from_a_cuda_graph(layer):
         graph.replay()
         step(eager, theirs)
     close(*(torch.stack([part.weight for part in one]) for one in (model, eager)))
+
+
+@pytest.mark.slow
+def test_a_start_off_the_manifold_is_treated_alike_when_compiled():
+    def build(points):
+        return qt.optim.RiemannianSGD(points, lr=0.05, momentum=0.9)
+
+    def compiled(step):
+        return torch.compile(step, fullgraph=True, backend="aot_eager")
+
+    gradients = torch.randn(3, 8, 3)
+    for start in torch.randn(2, 8, 3):  # the second finds the first one's graph
+        close(
+            stepped(start, Stiefel(), build, gradients, compiled), stepped(start, Stiefel(), build, gradients)
+        )
+    with pytest.raises(Exception, match="rank-deficient"):
+        stepped(torch.ones(8, 3), Stiefel(), build, gradients, compiled)
