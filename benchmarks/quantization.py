@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "distilbert/distilgpt2"
 GROUP = 128  # weights of one output that share a scale
-RATES, STEPS, ROWS = (0.01, 0.03, 0.1), 150, 512
+RATES, STEPS, ROWS = (0.03, 0.1, 0.3), 150, 512
 
 
 def readers(model):
@@ -157,7 +157,7 @@ def main(table, keep):
         qt.manifolds.SpecialOrthogonal().random(768, 768).data,
         vectors_to_flatten(model, training),
     )
-    if not keep.exists():  # the rate is chosen by the training loss
+    if not keep.exists():
         tries = [(*_ours(start, vectors, rate), rate) for rate in RATES]
         print("final losses:", {rate: round(curve[-1][1], 3) for _, curve, rate in tries})
         keep.parent.mkdir(parents=True, exist_ok=True)

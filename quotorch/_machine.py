@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import multiprocessing
 import os
 import sys
 import warnings
@@ -30,6 +29,19 @@ class Machine:
     progress: bool
     rank: int = 0
     ranks: int = 1
+
+    def seed(self, seed: int) -> None:
+        """Seed the CPU and this device. `torch.manual_seed` would reach every GPU of a larger program."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            state = torch.Generator(self.device).manual_seed(seed).get_state()
+            torch.get_device_module(self.device).set_rng_state(state, self.device)
+
+    def own_random_state(self) -> contextlib.AbstractContextManager[Any]:
+        """Afterwards, the generators that `seed` reaches are as they were."""
+        if self.device.type == "cpu":
+            return torch.random.fork_rng(devices=[])
+        return torch.random.fork_rng(devices=[self.device], device_type=self.device.type)
 
     def on_each(self, work: Callable[[], Value]) -> list[Value]:
         """Do the work in every process, and gather the results. A user's mistake in one stops them all."""
@@ -66,10 +78,9 @@ def choose_machine(
     if precision not in PRECISIONS:
         raise UserError(f"unknown precision {precision!r}: choose one of {', '.join(PRECISIONS)}")
     if workers is None:
-        # On a CPU, workers take cores from the network. Spawned ones would run a user's script again.
+        # On a CPU, workers take cores from the network.
         cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        forks = multiprocessing.get_all_start_methods()[0] == "fork"
-        workers = min(8, cores - 1) if chosen.type != "cpu" and forks else 0
+        workers = min(8, cores - 1) if chosen.type != "cpu" else 0
     return Machine(chosen, getattr(torch, precision), max(workers, 0), progress)
 
 

@@ -1,5 +1,7 @@
 """The `quotorch` command."""
 
+import io
+import re
 import sys
 import warnings
 from typing import Any
@@ -21,19 +23,36 @@ from quotorch.cli.serve import serve
 from quotorch.cli.train import train
 from quotorch.cli.verify import verify
 
+_NO_MEMORY = r"out of memory|can't allocate memory|not enough memory|bad_alloc"  # as torch words it
+
 
 class _Commands(click.Group):
     """Shows users' mistakes and warnings as one line each, with no traceback."""
 
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        for stream in (sys.stdout, sys.stderr):  # a Windows pipe can't encode every label or file name
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+        return super().main(*arguments, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            warnings.filterwarnings(
+                "ignore", "Image size .* decompression bomb"
+            )  # we have a limit of our own
             try:
                 return super().invoke(ctx)
             except BrokenPipeError:
                 raise
             except (UserError, OSError) as error:
                 raise click.ClickException(_one_line(error)) from error
+            except (MemoryError, RuntimeError) as error:
+                if not (isinstance(error, MemoryError) or re.search(_NO_MEMORY, str(error))):
+                    raise
+                raise click.ClickException(
+                    "there is not enough memory: try less data, smaller batches, or another --device"
+                ) from error
             except click.UsageError as error:
                 error.ctx = None  # or it prints the usage too
                 raise

@@ -81,7 +81,7 @@ def machine_options(command: Command) -> Command:
             "--workers",
             type=click.IntRange(min=0),
             metavar="N",
-            help="How many processes load images.  [default: none on a CPU, up to 8 for a GPU]",
+            help="How many workers load images.  [default: none on a CPU, up to 8 for a GPU]",
         ),
         topic_option(
             MACHINE_TOPIC,

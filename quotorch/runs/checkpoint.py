@@ -25,6 +25,25 @@ def snapshot(module: torch.nn.Module) -> dict[str, Tensor]:
     return {name: tensor.detach().to("cpu", copy=True) for name, tensor in module.state_dict().items()}
 
 
+def counters_of(module: torch.nn.Module) -> dict[str, dict[str, bool | int]]:
+    """What a foreign loss keeps outside its state dict, such as how full its memory of batches is."""
+    return {
+        path: {
+            name: value
+            for name, value in vars(part).items()
+            if type(value) in (bool, int) and name != "training"
+        }
+        for path, part in module.named_modules()
+        if any(True for _ in part.buffers(recurse=False))
+        and not type(part).__module__.startswith(("torch.", "quotorch.", "timm."))
+    }
+
+
+def set_counters(module: torch.nn.Module, counters: dict[str, dict[str, bool | int]]) -> None:
+    for path, values in counters.items():
+        vars(module.get_submodule(path)).update(values)
+
+
 @dataclass
 class Training:
     objective: torch.nn.Module
@@ -44,7 +63,12 @@ class Training:
         parts = {"last": self.objective.state_dict(), "best": self.best}
         parts |= {f"optimizer{index}": state for index, state in self.optimizer.state_dict()["state"].items()}
         tensors = {f"{part}/{name}": value for part, one in parts.items() for name, value in one.items()}
-        notes = CheckpointNotes(history=self.history, picks=self.picks, scaler=self.scaler.state_dict())
+        notes = CheckpointNotes(
+            history=self.history,
+            picks=self.picks,
+            scaler=self.scaler.state_dict(),
+            counters=counters_of(self.objective),
+        )
         storage.write_tensors(
             path, {key: value for key, value in tensors.items() if value is not None}, notes
         )
@@ -59,11 +83,14 @@ class Training:
             parts.setdefault(part, {})[name] = tensor
         try:
             self.objective.load_state_dict(parts.pop("last"))
-        except (KeyError, RuntimeError) as error:
-            raise UserError(f"the checkpoint is of another model or loss: {error}") from error
-        self.best = parts.pop("best")
-        state = {int(part.removeprefix("optimizer")): values for part, values in parts.items()}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+            set_counters(self.objective, notes.counters)
+            self.best = parts.pop("best")
+            state = {int(part.removeprefix("optimizer")): values for part, values in parts.items()}
+            self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        except (KeyError, RuntimeError, ValueError, AttributeError) as error:
+            raise UserError(
+                f"checkpoint.safetensors is damaged, or of another model or loss: {error}"
+            ) from error
         if notes.scaler:
             self.scaler.load_state_dict(notes.scaler)
         self.history[:], self.picks[:] = notes.history, notes.picks

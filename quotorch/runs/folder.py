@@ -12,7 +12,7 @@ import torch
 from quotorch._errors import UserError
 from quotorch.data import Samples
 from quotorch.data.samples import Columns
-from quotorch.models.backbones import Backbone, build_backbone
+from quotorch.models.backbones import rebuild_backbone
 from quotorch.models.embedder import Embedder
 from quotorch.runs import storage
 from quotorch.runs.calibration import Calibration
@@ -159,10 +159,19 @@ def load(run: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> 
         with torch.random.fork_rng(devices=[]):
             backbone = None
             if architecture.backbone is not None and steps is not None:
-                network = build_backbone(architecture.backbone, pretrained=False, size=steps.size).network
-                backbone = Backbone(network, steps, pretrained=architecture.pretrained)
+                backbone = rebuild_backbone(
+                    architecture.backbone,
+                    architecture.features,
+                    steps,
+                    pretrained=architecture.pretrained,
+                    download=False,
+                )
             model = Embedder(architecture, backbone, description.text)
         model.load_state_dict(weights)
-    except (TypeError, AttributeError, RuntimeError) as error:
-        raise UserError(f"the files of {folder.folder} don't fit each other: {error}") from error
+    except UserError:
+        raise
+    except (TypeError, AttributeError, RuntimeError, ValueError) as error:
+        raise UserError(
+            f"{folder.description} and {folder.weights.name} don't fit each other: {error}"
+        ) from error
     return model.to(device).eval()

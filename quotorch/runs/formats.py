@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_serializer
 
 from quotorch.data.images import Preprocessing
 from quotorch.data.samples import Columns, Samples
@@ -21,6 +21,7 @@ class StoredPlan(Versioned):
 
     settings: dict[str, Any]
     data_fingerprint: str
+    numeric_order: bool = False  # whether labels that are all integers are ordered by value, and not as text
 
 
 class Description(StoredPlan):
@@ -32,6 +33,12 @@ class Description(StoredPlan):
     columns: Columns | None = None  # those of the table that was trained on
     unit_features: bool | None = None  # whether it was trained on features of length one, as an index holds
 
+    @field_serializer("preprocessing")
+    def _as_the_first_release_reads_it(self, steps: Preprocessing | None) -> dict[str, Any] | None:
+        """Its client refuses keys that it doesn't know, so those are written only where they matter."""
+        first = ("size", "crop", "mean", "std", "mirror")
+        return steps and {name: getattr(steps, name) for name in first} | steps.later_fields()
+
     @classmethod
     def of(
         cls, model: Embedder, settings: dict[str, Any], fingerprint: str, samples: Samples
@@ -40,6 +47,7 @@ class Description(StoredPlan):
         return cls(
             settings=settings,
             data_fingerprint=fingerprint,
+            numeric_order=samples.numeric_order,
             architecture=model.architecture,
             text=model.text,
             columns=samples.columns,
@@ -87,6 +95,7 @@ class CheckpointNotes(BaseModel):
     history: list[dict[str, Any]]
     scaler: dict[str, Any]
     picks: list[Pick] = []
+    counters: dict[str, dict[str, bool | int]] = {}
 
 
 class CalibrationNotes(BaseModel):

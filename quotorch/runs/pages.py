@@ -10,7 +10,7 @@ import jinja2
 from PIL import Image, ImageOps
 
 from quotorch._errors import UserError
-from quotorch.data.images import open_image
+from quotorch.data.decoding import open_image
 
 _TITLES = {"query": "query", "hit": "✓ hit", "miss": "✗ miss"}
 

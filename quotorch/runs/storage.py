@@ -3,11 +3,13 @@
 import contextlib
 import json
 import os
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 import safetensors.torch
+import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
@@ -70,7 +72,10 @@ def parsed(text: str | bytes, model: type[Model], source: object) -> Model:
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: BaseModel | None = None) -> None:
     copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    write_bytes(path, safetensors.torch.save(copies, {"notes": json.dumps(notes and notes.model_dump())}))
+    text = json.dumps(notes and notes.model_dump())
+    # safetensors writes its metadata in a random order. With one entry, equal runs give equal files.
+    entry = json.dumps({"checksum": _checksum(copies, text), "notes": text})
+    write_bytes(path, safetensors.torch.save(copies, {"checked": entry}))
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
@@ -78,7 +83,26 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             names = file.keys()
-            notes = (file.metadata() or {}).get("notes", "null")
-            return {name: file.get_tensor(name).clone() for name in names}, notes
-    except safetensors.SafetensorError as error:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+    except (safetensors.SafetensorError, RuntimeError) as error:
         raise UserError(f"{path} is damaged: {error}") from error
+    if "checked" not in metadata:  # the first release wrote no checksum
+        return tensors, metadata.get("notes", "null")
+    checked = parsed(metadata["checked"], _Checked, path)
+    if checked.checksum != _checksum(tensors, checked.notes):
+        raise UserError(f"{path} is damaged: its content doesn't match its checksum")
+    return tensors, checked.notes
+
+
+class _Checked(BaseModel):
+    checksum: int
+    notes: str
+
+
+def _checksum(tensors: Mapping[str, Tensor], notes: str) -> int:
+    crc = zlib.crc32(notes.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, crc)
+    return crc

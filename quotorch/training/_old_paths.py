@@ -23,7 +23,7 @@ MOVED = {
     "features": ["models.features", "models.cache"],
     "groups": ["data.groups", "samplers._ready_groups"],
     "holdout": ["data.holdout"],
-    "images": ["data.images"],
+    "images": ["data.images", "data.decoding"],
     "loading": ["data.batches"],
     "machine": ["_machine"],
     "model": ["models.embedder", "models.backbones"],

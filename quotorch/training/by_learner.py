@@ -18,7 +18,7 @@ from quotorch.training.task import Task, Watch
 def train_by_learner(task: Task, watch: Watch) -> Outcome:
     s, holdout, machine = task.settings, task.plan.holdout, task.machine
     search = Search(
-        task.features.to(machine.device),
+        task.features.to("cpu" if machine.device.type == "mps" else machine.device),  # it needs float64
         task.codes,
         width=s.dim,
         unseen_classes=bool(s.unseen_classes),

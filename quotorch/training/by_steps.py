@@ -16,7 +16,7 @@ def train_by_steps(task: Task, run: Run, watch: Watch) -> Outcome:
     learners = nn.ModuleList(
         one for one in (task.model.comparer, task.custom_loss) if isinstance(one, nn.Module)
     )
-    untaught = checkpoint.snapshot(learners)
+    untaught, counters = checkpoint.snapshot(learners), checkpoint.counters_of(learners)
     result = fit(
         task, holdout.training, epochs=settings.epochs, judged=holdout.validation, run=run, watch=watch
     )
@@ -31,6 +31,7 @@ def train_by_steps(task: Task, run: Run, watch: Watch) -> Outcome:
     if settings.refit:
         everything = torch.arange(len(task.codes))
         learners.load_state_dict(untaught)
+        checkpoint.set_counters(learners, counters)
         task.start(everything)
         if result.best_epoch:
             fit(task, everything, epochs=result.best_epoch, watch=watch)

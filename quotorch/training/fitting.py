@@ -1,5 +1,6 @@
 """One model trained on some rows of the data, with its best epoch kept and a checkpoint after each."""
 
+import inspect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -47,7 +48,7 @@ class TaskBatches:
         self.epoch += 1
         # All that is random in an epoch follows from its number, so a checkpoint needs no generator's state.
         seed = [task.settings.seed, epoch, machine.rank]
-        torch.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
+        machine.seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
         self.sampler.set_epoch(epoch)
         batches = [self.rows[batch] for batch in self.sampler]
         inputs: Iterator[Tensor] = (task.features[rows].to(machine.device) for rows in batches)
@@ -110,9 +111,12 @@ def fit(
     )
     trained: nn.Module = objective
     if machine.ranks > 1:
-        trained = DistributedDataParallel(
-            objective, broadcast_buffers=False, find_unused_parameters=bool(s.finetune)
-        )
+        # Each rank keeps its own batch statistics. Newer torch has another name for that.
+        known = inspect.signature(DistributedDataParallel).parameters
+        apart: dict[str, Any] = {
+            "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
+        }
+        trained = DistributedDataParallel(objective, find_unused_parameters=bool(s.finetune), **apart)
     stage = "training" if judged is not None else "refitting"
     label = stage if machine.progress else None
     for epoch in train_epochs(

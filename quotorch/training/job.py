@@ -1,6 +1,8 @@
 """From a user's data to a finished run: read, plan, prepare, fit, assess, refit, save."""
 
 import contextlib
+import dataclasses
+import html
 import os
 import textwrap
 import warnings
@@ -56,7 +58,7 @@ def train(
         device: Where to compute, such as `"cpu"` or `"cuda:1"`. By default, a GPU if there is one.
         precision: The number format of the backbone: `"float32"`, `"bfloat16"` or `"float16"`. By default,
             bfloat16 on a GPU that has it, and else float32.
-        workers: How many processes load images. By default, none on a CPU and up to 8 for a GPU.
+        workers: How many workers load images. By default, none on a CPU and up to 8 for a GPU.
         progress: Whether to show progress bars.
         **settings: The command's other options, with `_` for `-`, such as `dim=64` or `finetune=True`.
             `quotorch train --help` and the reference's page of commands list them all.
@@ -100,12 +102,12 @@ def train_run(
 ) -> Summary:
     with (
         joining_ranks(alone) as machine,
-        torch.random.fork_rng(devices=[machine.device] if machine.device.type == "cuda" else []),
+        machine.own_random_state(),
         torch.enable_grad(),
         contextlib.ExitStack() as stack,
     ):
         stored = machine.on_first(lambda: run.to_resume(resume))
-        given = given if stored is None else _resumed(stored, given, run)
+        asked, given = given, given if stored is None else _resumed(stored, given, run)
         samples = machine.on_each(lambda: read(given))[0]
         if stored is not None:
             run.check_same_data(stored.data_fingerprint, given.for_method().arranged(samples).paired())
@@ -115,15 +117,29 @@ def train_run(
             warnings.warn(f"{run.folder} has nothing to resume, so training starts anew", stacklevel=2)
         if given.loss == CUSTOM and custom is None:
             raise UserError("a custom loss is a function: pass it to quotorch.train as loss=")
-        plan = make_plan(samples, given)
+        if stored is not None:
+            samples = dataclasses.replace(samples, numeric_order=stored.numeric_order)
+        plan = make_plan(samples, given, earlier=stored if isinstance(stored, Description) else None)
         fingerprint = plan.samples.fingerprint()
 
-        def claim() -> None:
+        def claim() -> Summary | None:
+            """Read the folder again, under its lock. Another process may have finished it meanwhile."""
             stack.enter_context(run.locked())
-            if run.to_resume(resume) is None:  # asked again, now that no one else can begin
-                run.begin(StoredPlan(settings=plan.settings.as_dict(), data_fingerprint=fingerprint))
+            now = run.to_resume(resume)
+            if now is None:
+                settings = plan.settings.as_dict()
+                run.begin(StoredPlan(settings=settings, data_fingerprint=fingerprint, numeric_order=True))
+            elif run.state() == "finished":
+                _resumed(now, asked, run)
+                run.check_same_data(now.data_fingerprint, plan.samples)
+                return run.summary()
+            elif now != stored:
+                raise UserError(f"another process has just written into {run.folder}: repeat the command")
+            return None
 
-        machine.on_first(claim)  # before the slow part, so that --resume finds the settings
+        finished = machine.on_first(claim)  # before the slow part, so that --resume finds the settings
+        if finished is not None:
+            return finished
         task = prepare(plan, machine, custom)
         description = Description.of(task.model, task.settings.as_dict(), fingerprint, plan.samples)
         machine.on_first(lambda: run.record(description))
@@ -152,15 +168,20 @@ def _resumed(stored: StoredPlan, given: Settings, run: Run) -> Settings:
 
 
 def _save(task: Task, outcome: Outcome, run: Run) -> None:
-    run.keep(task.model, outcome.calibration)  # first, so that a report that fails loses nothing
-    report = render_report(
-        run.folder.resolve().name,
-        outcome.summary,
-        {flag(name): value for name, value in task.settings.as_dict().items()},
-        task.plan.samples.take(task.plan.holdout.validation),
-        outcome.embeddings,
-        outcome.class_weights,
-    )
+    run.keep(task.model, outcome.calibration)
+    try:
+        report = render_report(
+            run.folder.resolve().name,
+            outcome.summary,
+            {flag(name): value for name, value in task.settings.as_dict().items()},
+            task.plan.samples.take(task.plan.holdout.validation),
+            outcome.embeddings,
+            outcome.class_weights,
+        )
+    except Exception as error:  # whatever a plot does, the training is done and worth keeping
+        fault = f"the model is saved, but its report could not be drawn: {type(error).__name__}: {error}"
+        warnings.warn(fault, stacklevel=1)
+        report = f'<!doctype html><meta charset="utf-8"><p>{html.escape(fault)}</p>'
     run.finish(report, outcome.summary)
 
 

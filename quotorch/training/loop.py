@@ -86,6 +86,8 @@ def train_epochs(
             for batch in batches:
                 optimizer.zero_grad()
                 loss, embeddings = objective(*batch)
+                if not losses:
+                    _check_all_are_trained(loss, objective)
                 scaler.scale(loss).backward()
                 scaler.step(optimizer)
                 scaler.update()
@@ -98,6 +100,22 @@ def train_epochs(
             show = functools.partial(bar.set_postfix, {"loss": f"{mean_loss:.4f}"}, refresh=False)
             show()
             yield Epoch(number, mean_loss, time.perf_counter() - started, show)
+
+
+def _check_all_are_trained(loss: Tensor, objective: torch.nn.Module) -> None:
+    """A function can hide weights, such as a loss's proxies, from the optimizer. The graph shows them."""
+    known, seen, nodes = set(objective.parameters()), set(), [loss.grad_fn]
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+            weight = getattr(node, "variable", None)
+            if isinstance(weight, torch.nn.Parameter) and weight not in known:
+                raise UserError(
+                    f"the loss has weights of shape {tuple(weight.shape)} that would never be trained: "
+                    "give a torch module that holds them, or freeze them with requires_grad_(False)"
+                )
 
 
 def _check_health(epoch: int, loss: float, embeddings: Tensor) -> None:

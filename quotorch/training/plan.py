@@ -14,11 +14,13 @@ from quotorch._labels import encode_labels
 from quotorch.data import Samples
 from quotorch.data.holdout import TOO_LITTLE, Holdout, hold_out, without_lone_samples
 from quotorch.data.samples import some_of
+from quotorch.metric.outliers import check_magnitudes
 from quotorch.metric.splits import split, without_copies
 from quotorch.models.backbones import backbone_shape
 from quotorch.models.embedder import Architecture
 from quotorch.models.names import DINO, MINILM, SCRATCH
 from quotorch.models.text import text_width
+from quotorch.runs.formats import Description
 from quotorch.training.methods.base import Method, StepwiseMethod
 from quotorch.training.options import flag, option_of
 from quotorch.training.settings import OPTIONS, Settings, named
@@ -32,6 +34,7 @@ class Plan:
     samples: Samples  # those that are trained on or held out
     holdout: Holdout
     architecture: Architecture
+    earlier: Description | None = None  # of the run that is resumed, whose backbone it keeps
 
     def usable(self, rows: Tensor, codes: Tensor) -> Tensor:
         """These rows without the classes that are too small for the method."""
@@ -45,7 +48,13 @@ def in_batches(settings: Method) -> StepwiseMethod:
     return settings
 
 
-def make_plan(read: Samples, given: Settings, *, check_size: Callable[[Plan], None] | None = None) -> Plan:
+def make_plan(
+    read: Samples,
+    given: Settings,
+    *,
+    earlier: Description | None = None,
+    check_size: Callable[[Plan], None] | None = None,
+) -> Plan:
     """`check_size` may refuse the plan before its batches are tried, as a server does with a large job."""
     settings = _completed(given, read.kind)
     samples = without_lone_samples(settings.arranged(read))
@@ -53,8 +62,10 @@ def make_plan(read: Samples, given: Settings, *, check_size: Callable[[Plan], No
         width = text_width(settings.text_model)
     elif samples.features is None:
         width, preprocessing = backbone_shape(settings.backbone, settings.image_size)
+        width = width if earlier is None else earlier.architecture.features
         settings = settings.filled(image_size=preprocessing.size)
     else:
+        check_magnitudes(read.features if read.features is not None else samples.features, warn=True)
         width = samples.features.shape[1]
     codes = samples.codes()
     holdout = _held_out(settings, samples, codes)
@@ -62,7 +73,7 @@ def make_plan(read: Samples, given: Settings, *, check_size: Callable[[Plan], No
     architecture = Architecture(
         s.backbone, bool(s.pretrained), width, s.dim, s.head or "plain", s.metric, s.learns_distance()
     )
-    plan = Plan(s, samples, holdout, architecture)
+    plan = Plan(s, samples, holdout, architecture, earlier)
     if check_size is not None:
         check_size(plan)
     if s.stepwise:

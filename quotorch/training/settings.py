@@ -111,7 +111,7 @@ class Settings(_AllOptions):
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
             huge = error.errors()[0]["type"] == "value_error" and abs(given[name]) >= _LARGEST
-            wanted = _wanted(name) + (" and below 2⁶³" if huge else "")
+            wanted = _wanted(name) + (" and below 2^63" if huge else "")
             raise UserError(f"{flag(name)} is {given[name]!r}: give {wanted}") from None
 
     @classmethod

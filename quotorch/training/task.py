@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from quotorch._machine import Machine
+from quotorch._precision import off_mps
 from quotorch.data import Samples
 from quotorch.metric.splits import some_rows
-from quotorch.models.backbones import Backbone, build_backbone
+from quotorch.models.backbones import Backbone, build_backbone, rebuild_backbone
 from quotorch.models.embedder import Embedder
 from quotorch.models.features import features_of
 from quotorch.models.text import TextEncoder
@@ -79,7 +80,7 @@ class Task:
         head = self.model.head
         head.layer.reset_parameters()
         if self.settings.from_scratch:
-            nn.init.orthogonal_(head.layer.weight)
+            head.layer.weight.copy_(nn.init.orthogonal_(off_mps(head.layer.weight).clone()))
             return
         for target, value in zip((head.center, head.layer.weight), self.principal_axes(rows), strict=True):
             target.copy_(value)
@@ -93,8 +94,14 @@ def prepare(plan: Plan, machine: Machine, custom_loss: Loss | None = None) -> Ta
         features = machine.on_first(
             lambda: text.features(plan.samples.names, machine.device, progress=machine.progress)
         )
-    torch.manual_seed(s.seed)
-    if features is None:
+    machine.seed(s.seed)
+    if plan.earlier is not None and plan.earlier.preprocessing is not None:
+        steps, width = (
+            dataclasses.replace(plan.earlier.preprocessing, mirror=False),
+            plan.architecture.features,
+        )
+        backbone = rebuild_backbone(s.backbone, width, steps, pretrained=s.pretrained, download=True)
+    elif features is None:
         backbone = build_backbone(s.backbone, pretrained=s.pretrained, size=s.image_size)
     model, chosen = Embedder(plan.architecture, backbone, text).to(machine.device), {}
     if backbone is not None:

@@ -3,7 +3,9 @@
 import re
 
 import click
+import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import quotorch as qt
 from quotorch.cli import main
@@ -52,3 +54,13 @@ def test_quiet_drops_the_progress_and_keeps_the_result(features):
     )
     assert ("training" in loud.stderr, quiet.stderr) == (True, "")
     assert quiet.stdout.splitlines()[:-1] == loud.stdout.splitlines()[:-1] != []
+
+
+def test_help_and_results_print_on_a_windows_console(features):
+    console = CliRunner(charset="cp1252")
+    for name in main.commands:
+        command(name, "--help").stdout.encode("cp1252")  # with nothing escaped
+    np.savez("bees.npz", features=np.load(features)["features"][:2], labels=["蜂", "é"])
+    qt.train(features, "run", epochs=1, progress=False)
+    result = console.invoke(main, ["search", "run", "bees.npz", "bees.npz"], catch_exceptions=False)
+    assert ("\\u8702" in result.stdout, "é" in result.stdout) == (True, True)

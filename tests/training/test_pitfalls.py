@@ -1,0 +1,179 @@
+"""Inputs and accidents that must give neither a wrong model in silence nor lost work."""
+
+import json
+import random
+import shutil
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from pytorch_metric_learning import losses, miners
+
+import quotorch as qt
+from quotorch.data import batches, read_samples
+from quotorch.training import job
+from tests.data_sets import QUICK, TINY_NET, command, refusal, report_of, weights, write_images
+
+BRIEF = QUICK | {"epochs": 2}
+
+
+def stopped(features, run, monkeypatch, **settings):
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "_save", lambda *_: None)
+        qt.train(features, run, **BRIEF | settings)
+
+
+@pytest.mark.parametrize("mark", [-3.4e38, 9.97e36, 1e20, 1e9])
+@pytest.mark.parametrize("rows", [[17], slice(17, None)], ids=["one", "most"])
+def test_an_absurd_cell_is_named(mark, rows, features):
+    x, y = np.load(features).values()
+    qt.train(features, "clean", **BRIEF)
+    x[rows, 3] = mark
+    np.savez("marked.npz", features=x, labels=y)
+    if rows == [17] or abs(mark) > 1e30:
+        assert "row 17 of the features" in refusal("train", "marked.npz", "--out", "run")
+        assert "row 17 of the features" in refusal("embed", "clean", "marked.npz")
+    else:  # it is just a column in other units
+        assert report_of("embed", "clean", "marked.npz")["samples"] == 300
+
+
+def test_a_smaller_mark_is_warned_of(features):
+    x, y = np.load(features).values()
+    x[5, 2] = -9999
+    with pytest.warns(UserWarning, match="row 5 of the features has -1e.04 in column 2"):
+        qt.train((x, y), "run", **BRIEF)
+
+
+def test_integer_labels_are_in_numeric_order_except_in_an_older_run(features, monkeypatch):
+    assert read_samples(features).codes().tolist() == np.load(features)["labels"].tolist()
+    stopped(features, "new", monkeypatch)
+    shutil.copytree("new", "old")
+    description = json.loads(Path("old/run.json").read_text())
+    del description["numeric_order"]
+    Path("old/run.json").write_text(json.dumps(description))
+    seen = []
+    monkeypatch.setattr(
+        job, "prepare", lambda plan, *_: seen.append(plan.samples.codes()[20].item()) or 1 / 0
+    )
+    for run in ("new", "old"):
+        with pytest.raises(ZeroDivisionError):
+            qt.train(features, run, resume=True)
+    assert seen == [2, sorted(map(str, range(30))).index("2")]
+
+
+@pytest.mark.parametrize(
+    "labels", [np.float64(2**53) + np.arange(300) % 3, np.float32(2**24 + np.arange(300) % 3)]
+)
+def test_float_labels_that_may_have_merged_are_refused(labels, features):
+    np.savez("big.npz", features=np.load(features)["features"], labels=labels)
+    assert "too large" in refusal("train", "big.npz", "--out", "run")
+
+
+def test_a_pandas_index_is_no_position(features):
+    qt.train(features, "run", **BRIEF)
+    model, (x, y) = qt.load("run"), np.load(features).values()
+    expected = model.embed(x[5:])
+    for column in (pd.DataFrame(x), pd.Series(list(x)), pd.DataFrame({"embedding": x.tolist()})):
+        assert torch.equal(model.embed(column[5:]), expected)
+    assert model.classify(pd.DataFrame(x)[::-1], pd.Series(y)[::-1], x[:40]) == model.classify(x, y, x[:40])
+
+
+def test_one_class_is_warned_of_by_the_library():
+    for score in (qt.evaluation.retrieval, qt.evaluation.knn_error, qt.evaluation.clustering):
+        with pytest.warns(UserWarning, match="all of one class"):
+            score(torch.randn(9, 3), [4] * 9)
+
+
+def test_weights_that_a_function_hides_are_refused_and_a_module_trains_them(features):
+    proxies, miner = losses.ProxyAnchorLoss(30, 8), miners.MultiSimilarityMiner()
+    with pytest.raises(ValueError, match=r"shape \(30, 8\) that would never be trained"):
+        qt.train(features, "run", loss=lambda x, y: proxies(x, y, miner(x, y)), **BRIEF)
+    before = proxies.proxies.detach().clone()
+    qt.train(features, "run", loss=proxies, **BRIEF)
+    assert not torch.equal(proxies.proxies, before)
+
+
+def test_a_memory_of_batches_starts_empty_for_the_refit_and_resumes_as_it_was(features, monkeypatch):
+    def memory():
+        loss = losses.CrossBatchMemory(losses.ContrastiveLoss(), 8, memory_size=300)
+        loss.register_forward_pre_hook(
+            lambda it, _: states.append((it.queue_idx, it.has_been_filled, bool(it.embedding_memory.any())))
+        )
+        return loss
+
+    states = []
+    qt.train(features, "whole", loss=memory(), **BRIEF)
+    assert [state for state in states if not state[2]] == [(0, False, False)] * 2
+    with monkeypatch.context() as patch:
+        patch.setattr("quotorch.training.loop._check_health", lambda epoch, *_: 1 / (2 - epoch))
+        with pytest.raises(ZeroDivisionError):
+            qt.train(features, "broken", loss=memory(), **BRIEF)
+    qt.train(features, "broken", loss=memory(), resume=True, progress=False)
+    assert weights("broken") == weights("whole")
+
+
+def test_a_run_that_another_process_finishes_meanwhile_is_left_alone(features, monkeypatch):
+    stopped(features, "run", monkeypatch)
+    plan = job.make_plan
+
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(job, "make_plan", plan)
+        qt.train(features, "run", resume=True, progress=False)
+        monkeypatch.setattr(job, "prepare", None)
+        return plan(*arguments, **options)
+
+    monkeypatch.setattr(job, "make_plan", overtaken)
+    assert qt.train(features, "run", resume=True) == json.loads(Path("run/scores.json").read_text())
+
+
+def test_a_report_that_fails_costs_only_the_report(features, monkeypatch):
+    qt.train(features, "whole", **BRIEF)
+    monkeypatch.setattr(job, "render_report", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="report could not be drawn"):
+        qt.train(features, "run", **BRIEF)
+    assert (weights("run"), job.Run("run").state()) == (weights("whole"), "finished")
+
+
+@pytest.mark.parametrize("allocate", [lambda *_, **__: torch.empty(2**50), lambda *_, **__: np.empty(2**50)])
+def test_running_out_of_memory_is_one_line(allocate, features, monkeypatch):
+    monkeypatch.setattr(job, "make_plan", allocate)
+    assert "not enough memory" in refusal("train", features, "--out", "run")
+
+
+def test_the_training_data_is_known_with_ready_groups_too(features):
+    for group in ("shop", "street"):
+        write_images(Path("photos") / group, count=4)
+    report_of("train", "photos", "--out", "run", *TINY_NET, "--epochs", 1, "--grouped")
+    assert "trained on" in command("evaluate", "run", "photos").stderr
+
+
+def test_no_global_state_is_changed(features, monkeypatch):
+    def state():
+        return (
+            torch.get_rng_state().tolist(),
+            np.random.get_state()[1].tolist(),
+            random.getstate(),
+            warnings.filters[:],
+        )
+
+    def work(run):
+        qt.train(write_images(Path(run + "-photos")), run, backbone="convnet", image_size=16, **BRIEF)
+        qt.search.evaluate(run, run + "-photos", progress=False)
+
+    work("first")  # other libraries add warning filters as they are imported
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", None)
+    before = state()
+    work("second")
+    assert state() == before
+
+
+def test_where_processes_are_spawned_threads_load_the_same_batches(features, monkeypatch):
+    options = [write_images(Path("photos")), *TINY_NET, "--epochs", 1]
+    report_of("train", *options, "--out", "alone")
+    monkeypatch.setattr(batches.multiprocessing, "get_start_method", lambda **_: "spawn")
+    monkeypatch.setattr(batches, "DataLoader", None)
+    report_of("train", *options, "--out", "threads", "--workers", 2)
+    assert weights("threads") == weights("alone")
