@@ -12,7 +12,7 @@ _PEERS = {
 
 def save_chart(measured, path):
     bars = [
-        (work.replace("`", ""), peer, seconds / times["quotorch"])
+        (work.replace("`", ""), peer, seconds / next(iter(times.values())))
         for work, times in measured
         for name, seconds in times.items()
         for start, peer in _PEERS.items()

@@ -72,25 +72,40 @@ def to_four_bits(x, dim):
 
 
 @torch.no_grad()
-def quantized(original, *, activations):
-    """The blocks' weights by group and, if asked, what they read from the residual stream by token."""
+def inputs_of(layers, model, batches):
+    seen = {layer: [] for layer in layers}
+    hooks = [layer.register_forward_pre_hook(lambda one, x: seen[one].append(x[0][0])) for layer in layers]
+    for batch in batches:
+        model.transformer(batch[None])
+    for hook in hooks:
+        hook.remove()
+    return {layer: torch.cat(parts) for layer, parts in seen.items()}
+
+
+@torch.no_grad()
+def quantized(original, training, *, activations):
+    """The blocks' weights by group and, if asked, what they read from the residual stream by token.
+
+    Each layer's mean input goes through its bias, unrounded. GPT-2's means are far larger than its signal.
+    """
     model = copy.deepcopy(original)
-    for layer in (*(layer for _, _, layer in readers(model)), *writers(model)):
+    reading = [layer for _, _, layer in readers(model)]
+    for layer, inputs in inputs_of([*reading, *writers(model)], model, training).items():
+        mean = inputs.mean(0)
+        layer.bias += mean @ layer.weight
         layer.weight.copy_(to_four_bits(layer.weight.unflatten(0, (-1, GROUP)), 1).flatten(0, 1))
-    for _, _, layer in readers(model) if activations else ():
-        layer.register_forward_pre_hook(lambda _, inputs: to_four_bits(inputs[0], -1))
+        layer.register_forward_pre_hook(lambda _, x, mean=mean: x[0] - mean)
+        if activations and layer in reading:
+            layer.register_forward_pre_hook(lambda _, x: to_four_bits(x[0], -1))
     return model
 
 
 @torch.no_grad()
 def vectors_to_flatten(model, batches):
-    """What the rotation turns and 4 bits then round: the readers' inputs and their weights' columns."""
-    plain, seen = rotated(model, torch.eye(model.config.n_embd)), []
-    for _, _, layer in readers(plain):
-        layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
-    for batch in batches:
-        plain.transformer(batch[None])
-    parts = (seen, [layer.weight.T for _, _, layer in readers(plain)])
+    """What the rotation turns and 4 bits then round: the readers' centred inputs and their weights."""
+    plain = rotated(model, torch.eye(model.config.n_embd))
+    seen = inputs_of([layer for _, _, layer in readers(plain)], plain, batches)
+    parts = ([x - x.mean(0) for x in seen.values()], [layer.weight.T for layer in seen])
     return [normalize(torch.cat(part)) * math.sqrt(model.config.n_embd) for part in parts]
 
 
@@ -158,11 +173,16 @@ def main(table, keep):
         vectors_to_flatten(model, training),
     )
     if not keep.exists():
-        tries = [(*_ours(start, vectors, rate), rate) for rate in RATES]
-        print("final losses:", {rate: round(curve[-1][1], 3) for _, curve, rate in tries})
+        tries = {rate: _ours(start, vectors, rate)[0] for rate in RATES}
+        scores = {
+            rate: perplexity(quantized(rotated(model, turn), training, activations=True), training)
+            for rate, turn in tries.items()
+        }
+        print("perplexity on the training text, by rate:", scores)
+        rate = min(scores, key=scores.get)
         keep.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(min(tries, key=lambda one: one[1][-1][1]), keep)
-    rotation, _, rate = torch.load(keep)
+        torch.save((tries[rate], rate), keep)
+    rotation, rate = torch.load(keep)
     if table == "time":
         curves = {"quotorch": _ours(start, vectors, rate)[1]}
         for name, canonical in (("geoopt, QR", False), ("geoopt, its default", True)):
@@ -179,7 +199,7 @@ def main(table, keep):
     print("| rotation | unquantized | 4-bit weights | and activations |")
     for name, turn in (("none", None), ("random", start), ("learned", rotation)):
         turned = model if turn is None else rotated(model, turn)
-        arms = (turned, *(quantized(turned, activations=too) for too in (False, True)))
+        arms = (turned, *(quantized(turned, training, activations=too) for too in (False, True)))
         print(f"| {name} | {' | '.join(f'{perplexity(arm, test):,.1f}' for arm in arms)} |", flush=True)
 
 

@@ -100,7 +100,7 @@ def mixed(device):
         ]:
             optimizer = optimizer_of(kind, manifold, one, lr=0.005, momentum=0.9)
             contenders[name] = functools.partial(_steps_along, optimizer, gradients)
-        print_rows(f"16 Stiefel rSGD-M steps, {n}×{p}", median_seconds(contenders, rounds=5))
+        print_rows(f"16 mixed-precision steps, {n}×{p}", median_seconds(contenders, rounds=11))
 
 
 def _steps_along(optimizer, gradients):

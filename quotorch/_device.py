@@ -1,4 +1,4 @@
-"""Questions about a device: is reading a value cheap, are matrix products exact, and is bfloat16 fast?"""
+"""Questions about a device: is reading a value cheap, are matrix products exact, and which are fast?"""
 
 import functools
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor
 
 # Looked up once, because every optimizer step reads these settings.
 _CPU_PRODUCTS = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+_CPU_CONVOLUTIONS = torch.backends.mkldnn.conv  # type: ignore[attr-defined]
 _GPU_PRODUCTS = torch.backends.cuda.matmul
 
 
@@ -26,10 +27,26 @@ def may_check_results(tensor: Tensor) -> bool:
 
 
 @functools.cache
+def _cpu_abilities() -> dict[str, Any]:
+    """Empty without oneDNN, which is what uses them, or in an older torch, which can't tell."""
+    return getattr(torch.cpu, "get_capabilities", dict)() if torch.backends.mkldnn.is_available() else {}
+
+
 def has_fast_bfloat16() -> bool:
     """Whether the CPU has instructions for bfloat16. Without them, it is far slower than float32."""
-    abilities: Any = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch can't tell
-    return torch.backends.mkldnn.is_available() and any(map(abilities.get, ("avx512_bf16", "amx_bf16")))
+    return any(map(_cpu_abilities().get, ("avx512_bf16", "amx_bf16")))
+
+
+def convolutions_are_faster(tensor: Tensor) -> bool:
+    """Whether a 1×1 convolution beats a matrix product, and is as exact.
+
+    That needs an AMD CPU with AVX-512, and several threads: on one, torch turns it back into a product.
+    """
+    if not reads_are_free(tensor) or torch.get_num_threads() == 1:
+        return False
+    is_amd = _cpu_abilities().get("cpu_name", "").startswith("AMD") and _cpu_abilities().get("avx512_f")
+    exact = _CPU_CONVOLUTIONS.fp32_precision in ("none", "ieee")
+    return bool(is_amd and exact and torch.backends.mkldnn.enabled and torch.backends.mkl.is_available())
 
 
 def products_are_exact(tensor: Tensor) -> bool:

@@ -18,8 +18,9 @@ from torch import Tensor
 
 from quotorch._device import products_are_exact
 from quotorch._precision import no_autocast, widest
+from quotorch._products import convolved, convolving_pays
 
-_CHUNK_ENTRIES = 2**23  # distances held at once
+_CHUNK_ENTRIES = 6 * 2**20  # distances held at once. Under 32 MB, the allocator reuses their memory.
 _BLOCKS = 16
 _LONG_RANKING = 48
 _LONG_CHUNK_ENTRIES = 2**22
@@ -75,7 +76,7 @@ class _Search:
         reach = 1000 if queries.dtype == references.dtype == torch.float64 else 120
         self.scale = 2.0 ** -min(max(math.frexp(largest)[1], -reach), reach)
         # With ‖g‖² as a last column, one product gives ‖g‖² − 2qᵀg for a query q and each reference g.
-        self.references = references.new_empty(len(references), references.shape[1] + 1, dtype=dtype)
+        self.references = references.new_empty(references.shape[1] + 1, len(references), dtype=dtype).T
         for target, part in zip(self.references.split(4096), order.split(4096), strict=True):
             target[:, :-1] = self._standardized(references[part])
             target[:, -1] = target[:, :-1].square().sum(1)
@@ -131,14 +132,19 @@ class _Search:
     def _shifted_distances(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """‖q − g‖² − ‖q‖², which ranks as the distance does, and ‖q‖²."""
         queries = self._standardized(self.queries[rows])
-        # Reuse it, as fresh memory of this size costs a third of the product's time.
-        if len(self.buffer) < len(rows):
-            self.buffer = queries.new_empty(len(rows), len(self.references))
-        padded = torch.nn.functional.pad(-2 * queries, (0, 1), value=1)
-        distances = torch.mm(padded, self.references.T, out=self.buffer[: len(rows)])
+        distances = self._product(torch.nn.functional.pad(-2 * queries, (0, 1), value=1))
         if self.own_columns is not None:
             distances.scatter_(1, self.own_columns[rows, None], torch.inf)
         return distances, queries.square().sum(1, keepdim=True)
+
+    @torch.no_grad()
+    def _product(self, padded: Tensor) -> Tensor:
+        if convolving_pays(padded, self.references.T):
+            return convolved(padded, self.references.T)
+        # Reuse it, as fresh memory of this size costs a third of the product's time.
+        if len(self.buffer) < len(padded):
+            self.buffer = padded.new_empty(len(padded), len(self.references))
+        return torch.mm(padded, self.references.T, out=self.buffer[: len(padded)])
 
     def _standardized(self, x: Tensor) -> Tensor:
         wide = x.to(torch.promote_types(x.dtype, self.dtype), copy=True).mul_(self.scale)

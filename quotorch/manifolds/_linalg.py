@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from quotorch._products import convolved, convolving_pays
 from quotorch._torch_internals import forward_mode_is_active
 
 # BLAS may add up a long, thin product term by term, and so lose digits. Longer sums are split into parts.
@@ -19,14 +20,22 @@ def identity_like(a: Tensor) -> Tensor:
 
 def add_product_(target: Tensor, left: Tensor, right: Tensor, *, alpha: float = 1.0) -> Tensor:
     """target += alpha · left @ right, with no temporary where BLAS can accumulate."""
-    if target.dim() == 2:
+    if target.dim() == 2 and not convolving_pays(left, right):
         return target.addmm_(left, right, alpha=alpha)
-    return target.add_(left @ right, alpha=alpha)
+    return target.add_(product(left, right), alpha=alpha)
+
+
+def write_product_(target: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    if target.dim() == 2 and not convolving_pays(left, right):
+        return target.addmm_(left, right, beta=0)
+    return target.copy_(product(left, right))
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """left @ right, for equal batch shapes. `mm` has less overhead than `@`."""
-    return torch.mm(left, right) if left.dim() == 2 else left @ right
+    if left.dim() != 2:
+        return left @ right
+    return convolved(left, right) if convolving_pays(left, right) else torch.mm(left, right)
 
 
 def times(u: Tensor, square: Tensor) -> Tensor:

@@ -8,12 +8,20 @@ import torch
 from torch import Tensor
 
 from quotorch.manifolds import _small
-from quotorch.manifolds._linalg import gram_of, identity_like, inverse_cholesky_factor
+from quotorch.manifolds._linalg import (
+    add_product_,
+    gram_of,
+    identity_like,
+    inverse_cholesky_factor,
+    product,
+    write_product_,
+)
 
 # Cholesky QR is kept while it amplifies rounding errors by no more than this.
 _MOST_AMPLIFICATION = 8.0
 _NEAR_IDENTITY = 0.75  # it is safe if every eigenvalue of yᴴy is within this of 1
-_BLOCK = 128  # columns in a block. Narrower products run below BLAS's full speed.
+_BLOCK = 128  # columns in a block, at most. Narrower products run below BLAS's full speed.
+_LEAST_WORK = 2**24  # n·p², below which blocks cost more calls than they save
 
 
 def householder_q(y: Tensor) -> Tensor:
@@ -30,35 +38,34 @@ def q_factor(y: Tensor) -> Tensor:
 
 def write_q_factor_(target: Tensor, y: Tensor) -> None:
     """Write Q into `target`, for an optimizer's step on the CPU."""
-    if y.dim() == 2 and y.shape[1] >= 2 * _BLOCK and _wrote_by_blocks(target, y):
+    is_large = y.shape[-1] >= _BLOCK and y.dim() == 2 and y.numel() * y.shape[1] >= _LEAST_WORK
+    if is_large and _wrote_by_blocks(target, y):
         return
     inverse = _inverse_r_factor(gram_of(y))
     if inverse is None:
         target.copy_(householder_q(y))
-    elif y.dim() == 2:
-        target.addmm_(y, inverse, beta=0)
     else:
-        target.copy_(y @ inverse)
+        write_product_(target, y, inverse)
 
 
 def _wrote_by_blocks(target: Tensor, y: Tensor) -> bool:
     """Gram–Schmidt by blocks of columns, with Cholesky QR within each.
 
-    It takes little over half the products, and factorizes nothing large. It gives up, and leaves `target`
+    It saves up to half the products, and factorizes nothing large. It gives up, and leaves `target`
     spoilt, once yᴴy proves too far from I for it to be accurate.
     """
-    room = _NEAR_IDENTITY**2
-    for start in range(0, y.shape[1], _BLOCK):
-        done, block = target[:, :start], y[:, start : start + _BLOCK]
+    room, width = _NEAR_IDENTITY**2, min(_BLOCK, (y.shape[1] + 1) // 2)
+    for start in range(0, y.shape[1], width):
+        done, block = target[:, :start], y[:, start : start + width]
         if start:
-            overlap = torch.mm(done.mH, block)
+            overlap = product(done.mH, block)
             room -= torch.linalg.vector_norm(overlap).item() ** 2
-            block = torch.addmm(block, done, overlap, alpha=-1)
+            block = add_product_(block.clone(), done, overlap, alpha=-1)
         gram = gram_of(block)
         identity = identity_like(gram)
         if not (room > 0 and torch.dist(gram, identity).item() < _NEAR_IDENTITY):
             return False
-        target[:, start : start + _BLOCK].addmm_(block, inverse_cholesky_factor(gram, identity)[0], beta=0)
+        write_product_(target[:, start : start + width], block, inverse_cholesky_factor(gram, identity)[0])
     return True
 
 
