@@ -19,7 +19,7 @@ SUITES = {
             clients.search,
         ),
         *(solvers.solvers, solvers.iteration, growth.solver_growth),
-        *(steps.plain, steps.resnet, steps.others, growth.growth, waiting.start_up),
+        *(steps.plain, steps.resnet, steps.others, growth.growth, waiting.start_up, waiting.backbones),
     )
 }
 

@@ -83,15 +83,15 @@ def inputs_of(layers, model, batches):
 
 
 @torch.no_grad()
-def quantized(original, training, *, activations):
+def quantized(original, training, *, activations, centred=True):
     """The blocks' weights by group and, if asked, what they read from the residual stream by token.
 
-    Each layer's mean input goes through its bias, unrounded. GPT-2's means are far larger than its signal.
+    If `centred`, each layer's mean input goes through its bias, unrounded.
     """
     model = copy.deepcopy(original)
     reading = [layer for _, _, layer in readers(model)]
     for layer, inputs in inputs_of([*reading, *writers(model)], model, training).items():
-        mean = inputs.mean(0)
+        mean = inputs.mean(0) * centred
         layer.bias += mean @ layer.weight
         layer.weight.copy_(to_four_bits(layer.weight.unflatten(0, (-1, GROUP)), 1).flatten(0, 1))
         layer.register_forward_pre_hook(lambda _, x, mean=mean: x[0] - mean)
@@ -113,27 +113,24 @@ def fourth_moment(vectors, rotation):
     return (vectors @ rotation).square().square().mean()
 
 
-def learn(kind, manifold, start, vectors, rate, steps=STEPS):
-    """The rotation, and after every tenth step the seconds so far and the loss on fixed vectors."""
-    rotation, random = (
-        geoopt.ManifoldParameter(start.clone(), manifold=manifold),
-        torch.Generator().manual_seed(0),
-    )
-    optimizer, curve, seconds = kind([rotation], lr=rate, momentum=0.9), [], 0.0
+def learning(kind, manifold, start, vectors, rate):
+    """After every tenth step: the rotation, the seconds so far, and the loss on fixed vectors."""
+    rotation = geoopt.ManifoldParameter(start.clone(), manifold=manifold)
+    optimizer, seconds = kind([rotation], lr=rate, momentum=0.9), 0.0
+    random = torch.Generator().manual_seed(0)
 
     def batch(count):
         return torch.cat([part[torch.randint(len(part), (count,), generator=random)] for part in vectors])
 
     fixed = batch(2048)
-    for step in range(1, steps + 1):
+    for step in range(1, STEPS + 1):
         started = time.perf_counter()
         optimizer.zero_grad()
         fourth_moment(batch(ROWS // 2), rotation).backward()
         optimizer.step()
         seconds += time.perf_counter() - started
         if step % 10 == 0:
-            curve.append((seconds, float(fourth_moment(fixed, rotation.detach()))))
-    return rotation.detach(), curve
+            yield rotation.detach(), seconds, float(fourth_moment(fixed, rotation.detach()))
 
 
 def texts():
@@ -156,8 +153,46 @@ def perplexity(model, batches):
     )
 
 
-def _ours(start, vectors, rate):
-    return learn(qt.optim.RiemannianSGD, qt.manifolds.SpecialOrthogonal(), start, vectors, rate)
+def _ours(start, vectors, rate, precision="full"):
+    manifold = qt.manifolds.SpecialOrthogonal(precision=precision)
+    return learning(qt.optim.RiemannianSGD, manifold, start, vectors, rate)
+
+
+def _best_on_training_text(model, training, start, vectors):
+    tries = {rate: list(_ours(start, vectors, rate))[-1][0] for rate in RATES}
+    scores = {
+        rate: perplexity(quantized(rotated(model, turn), training, activations=True), training)
+        for rate, turn in tries.items()
+    }
+    print("perplexity on the training text, by rate:", scores)
+    rate = min(scores, key=scores.get)
+    return tries[rate], rate
+
+
+def _print_times(start, vectors, rate):
+    """The optimizers take turns of ten steps, and race to the least loss that all of them reach."""
+    runs = {
+        f"quotorch, {precision}": _ours(start, vectors, rate, precision) for precision in ("full", "mixed")
+    }
+    for name, canonical in (("geoopt, QR", False), ("geoopt, its default", True)):
+        # The canonical gradient of a square point is twice as long.
+        peer, its_rate = geoopt.Stiefel(canonical=canonical), rate / (1 + canonical)
+        runs[name] = learning(geoopt.optim.RiemannianSGD, peer, start, vectors, its_rate)
+    curves = list(zip(*zip(*runs.values(), strict=True), strict=True))
+    target = max(min(loss for _, _, loss in curve) for curve in curves)
+    print(f"| optimizer | steps to a loss of {target:.3f} | seconds |")
+    for name, curve in zip(runs, curves, strict=True):
+        turn = next(turn for turn, (_, _, loss) in enumerate(curve) if loss <= target)
+        print(f"| {name} | {10 * (turn + 1)} | {curve[turn][1]:.1f} |")
+
+
+def _print_perplexities(model, training, test, random, learned):
+    print("| rotation | unquantized | 4-bit weights | and activations |")
+    for name, turn in {"none, not centred": None, "none": None, "random": random, "learned": learned}.items():
+        turned, centred = model if turn is None else rotated(model, turn), "centred" not in name
+        arms = [quantized(turned, training, activations=too, centred=centred) for too in (False, True)]
+        scores = [f"{perplexity(arm, test):,.1f}" for arm in (turned, *arms)]
+        print(f"| {name} | {' | '.join(scores)} |", flush=True)
 
 
 @click.command()
@@ -168,39 +203,16 @@ def _ours(start, vectors, rate):
 def main(table, keep):
     torch.manual_seed(0)
     model, (training, test) = AutoModelForCausalLM.from_pretrained(MODEL).eval(), texts()
-    start, vectors = (
-        qt.manifolds.SpecialOrthogonal().random(768, 768).data,
-        vectors_to_flatten(model, training),
-    )
+    start = qt.manifolds.SpecialOrthogonal().random(768, 768).data
+    vectors = vectors_to_flatten(model, training)
     if not keep.exists():
-        tries = {rate: _ours(start, vectors, rate)[0] for rate in RATES}
-        scores = {
-            rate: perplexity(quantized(rotated(model, turn), training, activations=True), training)
-            for rate, turn in tries.items()
-        }
-        print("perplexity on the training text, by rate:", scores)
-        rate = min(scores, key=scores.get)
         keep.parent.mkdir(parents=True, exist_ok=True)
-        torch.save((tries[rate], rate), keep)
+        torch.save(_best_on_training_text(model, training, start, vectors), keep)
     rotation, rate = torch.load(keep)
     if table == "time":
-        curves = {"quotorch": _ours(start, vectors, rate)[1]}
-        for name, canonical in (("geoopt, QR", False), ("geoopt, its default", True)):
-            peer = geoopt.Stiefel(
-                canonical=canonical
-            )  # the canonical gradient of a square point is twice as long
-            curves[name] = learn(geoopt.optim.RiemannianSGD, peer, start, vectors, rate / (1 + canonical))[1]
-        target = max(min(loss for _, loss in curve) for curve in curves.values())
-        for name, curve in curves.items():
-            print(
-                f"| {name} | {next(when for when, loss in curve if loss <= target):.1f} s to {target:.3f} |"
-            )
-        return
-    print("| rotation | unquantized | 4-bit weights | and activations |")
-    for name, turn in (("none", None), ("random", start), ("learned", rotation)):
-        turned = model if turn is None else rotated(model, turn)
-        arms = (turned, *(quantized(turned, training, activations=too) for too in (False, True)))
-        print(f"| {name} | {' | '.join(f'{perplexity(arm, test):,.1f}' for arm in arms)} |", flush=True)
+        _print_times(start, vectors, rate)
+    else:
+        _print_perplexities(model, training, test, start, rotation)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How long a command takes in a new process, against importing torch."""
+"""What users wait for: a command in a new process, against importing torch, and a backbone's features."""
 
 import functools
 import subprocess
@@ -7,10 +7,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 import quotorch as qt
 from benchmarks.timing import median_seconds, print_rows
+from quotorch.models.backbones import build_backbone
 
 
 def _python(*arguments):
@@ -23,6 +25,21 @@ def _search(folder, data, query, **settings):
     qt.train(data, folder / "run", epochs=1, dim=8, progress=False, **settings)
     qt.search.Index(folder / "run", data, progress=False).save(folder / "index.npz")
     return _python("-m", "quotorch", "search", folder / "run", folder / "index.npz", query)
+
+
+def backbones(device):
+    """Features of 32 images, in each precision."""
+    images = torch.rand(32, 3, 224, 224, device=device)
+    for name in ("resnet18.a1_in1k", "dinov2-small"):
+        backbone = build_backbone(name, pretrained=False, size=None).to(device).eval()
+
+        @torch.no_grad()
+        def features(precision, backbone=backbone):
+            backbone.precision = getattr(torch, precision)
+            backbone(images)
+
+        contenders = {one: functools.partial(features, one) for one in ("bfloat16", "float32")}
+        print_rows(f"{name}, 32 images", median_seconds(contenders, rounds=3))
 
 
 def start_up(_):
