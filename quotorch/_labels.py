@@ -1,5 +1,6 @@
 """Turns the user's class labels, integers or strings, into the codes 0, 1, 2, …"""
 
+import re
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -19,6 +20,14 @@ def encode_labels(*label_sets: Labels) -> tuple[list[Any], list[Tensor]]:
         raise ValueError("the labels mix strings and integers: convert them all to one kind")
     code = {label: index for index, label in enumerate(sorted(classes))}
     return list(code), [torch.tensor([code[label] for label in one], dtype=torch.long) for one in lists]
+
+
+def in_numeric_order(classes: Sequence[Any], codes: Tensor) -> Tensor:
+    """The codes, numbered again by value if every class is an integer written as text."""
+    if not all(isinstance(label, str) and re.fullmatch(r"-?[0-9]{1,30}", label) for label in classes):
+        return codes
+    by_value = sorted(range(len(classes)), key=lambda code: int(classes[code]))
+    return torch.tensor(by_value, dtype=torch.long).argsort()[codes]
 
 
 def _as_list(labels: Labels) -> list[Any]:

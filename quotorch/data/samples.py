@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from quotorch._errors import UserError
-from quotorch._labels import encode_labels
+from quotorch._labels import encode_labels, in_numeric_order
 
 IMAGE_SUFFIXES = tuple(
     f".{suffix}"
@@ -136,10 +136,7 @@ class Samples:
     def codes(self) -> Tensor:
         """Each sample's class as a number, counted from 0 in the sorted order of the labels."""
         classes, (codes,) = encode_labels(self.labels)
-        if not (self.numeric_order and all(re.fullmatch(r"-?[0-9]{1,30}", label) for label in classes)):
-            return codes
-        by_value = sorted(range(len(classes)), key=lambda code: int(classes[code]))
-        return torch.tensor(by_value, dtype=torch.long).argsort()[codes]
+        return in_numeric_order(classes, codes) if self.numeric_order else codes
 
     def paired(self) -> "Samples":
         """Without the classes of one sample."""

@@ -5,6 +5,7 @@ Sources: Roy et al. (2019) for the QR retraction; Wen and Yin (2013) for the Cay
 Edelman et al. (1998) for geodesics. Distance and logarithm have no closed form.
 """
 
+import torch
 from torch import Tensor
 
 from quotorch._checks import check_choice
@@ -71,7 +72,10 @@ def _cayley(x: Tensor, u: Tensor) -> Tensor:
     """
     a = x.mH @ u
     normal = u - x @ a
-    core = identity_like(a) - (a - a.mH) / 4 + normal.mH @ normal / 4
+    identity = identity_like(a)
+    # Beside a huge step of low rank, rounding loses I. A few roundings on the diagonal keep the core regular.
+    guard = 1 + 4 * torch.finfo(a.dtype).eps * identity
+    core = identity - (a - a.mH) / 4 + normal.mH @ normal / 4 * guard
     return (2 * x + normal) @ inverse_of(core) - x
 
 

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from quotorch._checks import check_count
+from quotorch._labels import in_numeric_order
 from quotorch._precision import no_autocast
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
@@ -214,7 +215,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         seed = self.random_state
         return Search(
             x.to("cpu" if device.type == "mps" else device),  # Apple's GPUs lack float64
-            torch.from_numpy(codes).long(),
+            in_numeric_order(classes.tolist(), torch.from_numpy(codes).long()),
             width=int(width),
             unseen_classes=bool(self.unseen_classes),
             normalize=None if self.normalize == "auto" else bool(self.normalize),

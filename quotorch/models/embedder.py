@@ -35,7 +35,7 @@ def _by_position(values: Any) -> Any:
         return values
     if not hasattr(values, "__array__"):
         return list(values)
-    array = np.array(values)
+    array = np.array(values, order="C")
     if array.dtype.kind not in "OUT":
         return array
     return (array[:, 0] if array.ndim == 2 and array.shape[1] == 1 else array).tolist()

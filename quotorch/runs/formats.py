@@ -37,7 +37,9 @@ class Description(StoredPlan):
     def _as_the_first_release_reads_it(self, steps: Preprocessing | None) -> dict[str, Any] | None:
         """Its client refuses keys that it doesn't know, so those are written only where they matter."""
         first = ("size", "crop", "mean", "std", "mirror")
-        return steps and {name: getattr(steps, name) for name in first} | steps.later_fields()
+        if steps is None:
+            return None
+        return {name: getattr(steps, name) for name in first} | steps.later_fields()
 
     @classmethod
     def of(

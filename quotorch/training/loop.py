@@ -82,7 +82,8 @@ def train_epochs(
     ) as bar:
         for number in range(done + 1, epochs + 1):
             objective.train()
-            started, losses = time.perf_counter(), []
+            started = time.perf_counter()
+            losses: list[Tensor] = []
             for batch in batches:
                 optimizer.zero_grad()
                 loss, embeddings = objective(*batch)

@@ -46,13 +46,13 @@ def test_every_method_learns_what_pca_misses(features, settings):
 
 
 def test_the_best_epoch_is_kept_and_its_scores_are_those_of_unseen_classes(features):
-    summary = qt.train(features, "run", **QUICK | {"lr": 0.1, "epochs": 40, "refit": False})
+    summary = qt.train(features, "run", **QUICK | {"lr": 0.1, "epochs": 40, "refit": False, "seed": 2})
     scores = [entry["map_at_r"] for entry in summary["history"]]
     assert 0 < summary["best_epoch"] == np.argmax(scores) < 40
     assert scores[-1] < max(scores)
     data = np.load(features)
-    codes = torch.tensor(np.unique(data["labels"].astype(str), return_inverse=True)[1])
-    holdout = hold_out(codes, 0.2, seed=0)
+    codes = torch.tensor(np.unique(data["labels"], return_inverse=True)[1])
+    holdout = hold_out(codes, 0.2, seed=2)
     assert not torch.isin(codes[holdout.validation], codes[holdout.training]).any()
     held = data["features"][holdout.validation], codes[holdout.validation]
     assert qt.evaluation.retrieval(qt.load("run").embed(held[0]), held[1]).map_at_r == pytest.approx(
