@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
@@ -14,20 +14,20 @@ from torch import Tensor
 from tqdm import tqdm
 
 from quotorch._errors import UserError
-from quotorch.data.decoding import GUESSED_DEPTH, open_image
+from quotorch.data.decoding import DOUBT, open_image
 from quotorch.data.samples import some_of
 
 
-def check_images(paths: Sequence[str], *, progress: bool) -> None:
-    """Decode every image now, cheaply, and name those that fail."""
+def check_images(paths: Sequence[str], *, progress: bool) -> set[str]:
+    """Decode every image now, cheaply, and name those that fail. Returns those that got a warning."""
 
     faults: list[str] = []
-    guesses: list[str] = []
+    doubts: dict[str, str] = {}
 
     def fault(path: str) -> str | None:
         try:
-            if depth := open_image(path, least=1).info.get(GUESSED_DEPTH):
-                guesses.append(f"{path} as {depth} bits")
+            if doubt := open_image(path, least=1).info.get(DOUBT):
+                doubts[path] = doubt
         except UserError as error:
             return str(error)
         return None
@@ -43,8 +43,16 @@ def check_images(paths: Sequence[str], *, progress: bool) -> None:
             bar.update(len(paths[start : start + 256]))
     if faults:
         raise UserError(faults[0] if len(faults) == 1 else f"{len(faults)} bad images: {some_of(faults, 5)}")
-    if guesses:
-        message = f"images that fill only some of their bits are brightened: {some_of(sorted(guesses))}"
+    warn_of_doubts(doubts)
+    return set(doubts)
+
+
+def warn_of_doubts(doubts: Mapping[str, str | None]) -> None:
+    """One warning for all these images, given by name with the `DOUBT` of each."""
+    if named := sorted(f"{name} ({doubt})" for name, doubt in doubts.items() if doubt):
+        message = (
+            f"deep images may be read too dark or too bright; if so, save them in 8 bits: {some_of(named)}"
+        )
         warnings.warn(message, stacklevel=1)
 
 

@@ -67,9 +67,13 @@ def _cached(backbone: Backbone, paths: Sequence[str], machine: Machine, mirrored
     later = backbone.preprocessing.later_fields().items()
     with opened(digest_of(backbone, (str(backbone.network), backbone.precision, steps, *later))) as cache:
         table, missing = cache.look_up(keys, backbone.width())
-        new = [paths[row] for row in missing]
         if not mirrored:
-            check_images(new, progress=machine.progress)
+            doubted = check_images([paths[row] for row in missing], progress=machine.progress)
+            # These have keys of their own, so that they are checked, and named, each time.
+            if doubted:
+                keys = [key + b" doubted" * (path in doubted) for key, path in zip(keys, paths, strict=True)]
+                table, missing = cache.look_up(keys, table.shape[1])
+        new = [paths[row] for row in missing]
         with tqdm(
             total=len(new),
             desc="mirrored" if mirrored else "features",
@@ -89,10 +93,10 @@ def _identity(path: str) -> bytes:
     try:
         status = os.stat(path)
         # The first release read some deep images as nearly black, so its features of those are not used.
-        may_be_deep = path.lower().endswith((".tif", ".tiff", ".pgm")) or is_deep_png(path)
+        may_be_deep = path.lower().endswith((".tif", ".tiff", ".pgm", ".ppm")) or is_deep_png(path)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     return (
         os.fsencode(f"{os.path.abspath(path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
-        + b" deep" * may_be_deep
+        + b" levels" * may_be_deep
     )

@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
-from quotorch.data.decoding import open_image
+from quotorch._machine import choose_machine
+from quotorch.data.decoding import DOUBT, open_image
 from quotorch.data.images import Preprocessing, check_images
+from quotorch.models import features
+from quotorch.models.backbones import build_backbone
+from quotorch.models.cache import Cache
 from tests.data_sets import picture
 
 PHOTO = picture(0, 0)
@@ -48,8 +52,9 @@ def test_a_tag_of_the_wrong_type_costs_neither_the_pixels_nor_the_turn(tmp_path)
         chunk(b"tEXt", b"note\0text")[:-1] + b"?",
         chunk(b"pHYs", b"\1"),
         chunk(b"eXIf", b"rubbish"),
+        chunk(b"tRNS", b"\1"),
     ],
-    ids=["profile", "text", "checksum", "short", "exif"],
+    ids=["profile", "text", "checksum", "short", "exif", "transparency"],
 )
 @pytest.mark.parametrize("place", [33, -12], ids=["before", "after"])
 def test_a_png_is_read_whatever_its_other_chunks_hold(extra, place, tmp_path):
@@ -59,11 +64,40 @@ def test_a_png_is_read_whatever_its_other_chunks_hold(extra, place, tmp_path):
     assert PngImagePlugin.MAX_TEXT_CHUNK == 2**20
 
 
-@pytest.mark.parametrize("segment", [b"\xe0JFIF", b"\xe2ICC_PROFILE\0", b"\xe2MPF\0II", b"\xe1Exif\0\0II*"])
-def test_a_jpeg_is_read_whatever_its_other_segments_hold(segment, tmp_path):
+def test_a_png_is_turned_by_a_large_xmp_chunk(tmp_path):
+    notes = PngImagePlugin.PngInfo()
+    notes.add_itxt("XML:com.adobe.xmp", '<x tiff:Orientation="6"/>' + " " * 2**21, zip=True)
+    PHOTO.save(tmp_path / "a.png", pnginfo=notes)
+    assert np.array_equal(read(tmp_path / "a.png"), np.rot90(PHOTO, -1))
+
+
+@pytest.mark.filterwarnings("ignore:Truncated File Read")
+@pytest.mark.parametrize(("tag", "entry", "turns"), [(700, (3, 1, 6), -1), (274, (5, 4, 10**8), 0)])
+def test_a_tiff_is_read_whatever_its_other_tags_hold(tag, entry, turns, tmp_path):
+    PHOTO.save(path := tmp_path / "a.tiff", tiffinfo={274: 6, 700: b"<x/>abc"})
+    content = path.read_bytes()
+    start = content.index(struct.pack("<H", tag), 10) + 2
+    path.write_bytes(content[:start] + struct.pack("<HII", *entry) + content[start + 10 :])
+    assert np.array_equal(read(path), np.rot90(PHOTO, turns))
+
+
+def test_an_avif_is_read_and_turned_whatever_its_exif_holds(tmp_path):
+    exif = Image.Exif()
+    exif.update({271: "maker", 274: 6})
+    PHOTO.save(path := tmp_path / "a.avif", exif=exif, speed=10)
+    expected = read(path)
+    path.write_bytes(path.read_bytes().replace(b"MM\0*", b"XX\0*").replace(b"II*\0", b"XX*\0"))
+    assert np.array_equal(read(path), expected)
+
+
+@pytest.mark.parametrize("fill", [b"", b"\xff"])
+@pytest.mark.parametrize(
+    "segment", [b"\xe0JFIF", b"\xe2ICC_PROFILE\0", b"\xe2MPF\0II", b"\xe1Exif\0\0II*", b"\xeeAdobe"]
+)
+def test_a_jpeg_is_read_whatever_its_other_segments_hold(segment, fill, tmp_path):
     PHOTO.save(path := tmp_path / "a.jpg")
     expected, content = read(path), path.read_bytes()
-    odd = b"\xff" + segment[:1] + struct.pack(">H", len(segment) + 1) + segment[1:]
+    odd = fill + b"\xff" + segment[:1] + struct.pack(">H", len(segment) + 1) + segment[1:]
     path.write_bytes(content[:2] + odd + content[2:])
     assert np.array_equal(read(path), expected)
 
@@ -84,7 +118,9 @@ def test_fewer_bits_within_sixteen(bits, suffix, tmp_path, recwarn):
     )
     assert np.array_equal(read(path)[..., 0], GREY)
     check_images([str(path)], progress=False)
-    assert [f"a.{suffix} as {bits} bits" in str(one.message) for one in recwarn] == [True] * (bits < 16)
+    assert [f"a.{suffix} (with {2**bits - 1} as" in str(one.message) for one in recwarn] == [True] * (
+        bits < 16
+    )
 
 
 @pytest.mark.parametrize("levels", [GREY / 128 - 1, GREY / 50, np.where(GREY > 99, np.nan, 0.5)])
@@ -94,13 +130,80 @@ def test_levels_that_could_mean_anything_are_refused(levels, tmp_path):
         read(tmp_path / "a.tiff")
 
 
-def test_ten_bits_of_colour_are_refused(tmp_path):
-    rows = (np.array(PHOTO).astype(int) * 4).astype(">u2")
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", *PHOTO.size, 16, 2, 0, 0, 0))
-    pixels = chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows)))
-    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b""))
-    with pytest.raises(ValueError, match=r"a\.png: .* nearly black"):
-        read(tmp_path / "a.png")
+def save_deep(levels, path):
+    """Pillow writes no colours of 16 bits."""
+    (height, width, bands), rows = levels.shape, levels.round().astype(">u2")
+    if path.suffix == ".png":
+        kind = {1: 0, 2: 4, 3: 2, 4: 6}[bands]
+        header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 16, kind, 0, 0, 0))
+        pixels = chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows)))
+        path.write_bytes(b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b""))
+    elif path.suffix == ".ppm":
+        path.write_bytes(b"P6 %d %d 65535\n" % (width, height) + rows.tobytes())
+    else:
+        is_packed = path.stem == "packed"  # which another decoder reads
+        pixels = zlib.compress(rows.tobytes()) if is_packed else rows.tobytes()
+        tags = {256: width, 257: height, 258: 16, 259: 8 if is_packed else 1, 262: 2 if bands == 3 else 0}
+        tags |= {273: 110, 277: bands, 279: len(pixels)}
+        entries = b"".join(struct.pack(">HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+        path.write_bytes(b"MM\0*\0\0\0\x08\0\x08" + entries + bytes(4) + pixels)
+
+
+@pytest.mark.parametrize(("bits", "hot"), [(16, 0), (14, 0), (10, 0), (8, 0), (10, 1), (8, 1)])
+@pytest.mark.parametrize(
+    ("name", "bands"),
+    [*(("a.png", bands) for bands in (1, 2, 3, 4)), ("a.ppm", 3), ("a.tiff", 3), ("packed.tiff", 3)],
+)
+def test_deep_colours_and_hot_pixels(name, bands, bits, hot, tmp_path):
+    clean = np.array(PHOTO) if bands > 2 else GREY[..., None].copy()
+    clean[0, :2] = 255
+    levels = np.dstack([clean, *[np.full_like(GREY, 255)] * (bands % 2 == 0)]) / 255 * (2**bits - 1)
+    levels[0, :hot, : clean.shape[2]] = 65535
+    save_deep(levels, tmp_path / name)
+    image = open_image(str(tmp_path / name), least=100)
+    assert (np.asarray(image) == clean).all()
+    assert (DOUBT in image.info) == (bits < 16)
+
+
+@pytest.mark.parametrize("mark", [50, 9999, 3.4e38])
+def test_a_mark_for_missing_data_does_not_decide_white(mark, tmp_path):
+    levels = (GREY / 255).astype(np.float32)
+    levels[-9:] = mark
+    Image.fromarray(levels).save(tmp_path / "a.tiff")
+    assert np.array_equal(read(tmp_path / "a.tiff")[:-9, :, 0], GREY[:-9])
+
+
+def test_a_deep_tiff_whose_zero_is_white(tmp_path):
+    Image.fromarray((255 - GREY).astype(np.uint16) * 257).save(path := tmp_path / "a.tiff")
+    black, white = (struct.pack("<HHIH", 262, 3, 1, zero) for zero in (1, 0))
+    path.write_bytes(path.read_bytes().replace(black, white))
+    assert np.array_equal(read(path)[..., 0], GREY)
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        GREY / np.float32(14),
+        GREY / np.float32(25500),
+        (GREY > 99).astype(np.uint16),
+        (GREY // 25).astype(np.uint16),
+        np.append([60000, 65535], GREY.ravel()[2:]).reshape(GREY.shape).astype(np.uint16),
+    ],
+)
+def test_a_deep_image_that_comes_out_dark_is_read_and_named(levels, tmp_path):
+    Image.fromarray(levels).save(tmp_path / "a.tiff")
+    with pytest.warns(UserWarning, match=r"a\.tiff \(dark"):
+        check_images([str(tmp_path / "a.tiff")], progress=False)
+
+
+def test_a_doubtful_image_is_named_even_if_its_features_are_cached(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUOTORCH_CACHE", str(tmp_path))
+    Image.fromarray(GREY.astype(np.uint16)).save(tmp_path / "a.png")
+    backbone = build_backbone("convnet", pretrained=False, size=16)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=r"a\.png"):
+            features.features_of(backbone, [str(tmp_path / "a.png")], choose_machine("cpu", progress=False))
+        monkeypatch.setattr(Cache, "add", None)
 
 
 @pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
