@@ -1,5 +1,7 @@
 """CUB-200-2011, Cars196 and Stanford Online Products as published, with metric learning's class splits."""
 
+import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,16 +11,20 @@ from quotorch.data.notes import relative_id
 from quotorch.data.samples import Samples
 
 Entry = tuple[Path, str, bool]  # an image, its label, and whether it is for training
+_DEVKITS = ("", "*devkit/", "*devkit/*devkit/")
+_WRAPPERS = re.compile(r"cub[-_]?200([-_]2011)?|stanford[-_]online[-_]products|stanford[-_]cars|cars[-_]?196")
+_BIRD = re.compile(r"(.*/)?(images/\d{3}\.[^/]+|001\.Black_footed_Albatross)")
+_PRODUCT = re.compile(
+    r"(.*/)?(bicycle|cabinet|chair|coffee_maker|fan|kettle|lamp|mug|sofa|stapler|table|toaster)_final"
+)
 
 
 def read_published(folder: Path, split: str) -> Samples | None:
-    """The samples, or None if the folder is none of the three data sets, nor the folder above one."""
-    for root in (
-        folder,
-        *(_innermost(folder / name) for name in ("CUB_200_2011", "Stanford_Online_Products")),
-    ):
-        for marker, read in _LAYOUTS.items():
-            if (root / marker).is_file():
+    """The samples, or None if the folder is none of the three data sets, nor a wrapper of one."""
+    for root in _roots(folder, 4):
+        for pattern, read in _LAYOUTS.items():
+            if found := next(root.glob(pattern), None):
+                marker = found.relative_to(root)
                 try:
                     entries = [
                         entry for entry in read(root) if split in ("all", "train" if entry[2] else "test")
@@ -33,6 +39,35 @@ def read_published(folder: Path, split: str) -> Samples | None:
                 }
                 return Samples.of_images((entry[:2] for entry in entries), notes)
     return None
+
+
+def check_folder_labels(folder: Path, labels: set[str]) -> None:
+    """Say so if these class folders are those of one of the data sets, whose lists were not found."""
+    names = {label.rpartition("/")[2] for label in labels}
+    if "car_ims" in names or {"cars_train", "cars_test"} <= names:
+        missing = "cars_annos.mat" if "car_ims" in names else "devkit/cars_meta.mat"
+        raise UserError(
+            f"{folder} holds the images of Cars196, but {missing} is missing beside their folders"
+        )
+    for pattern, name, missing in (
+        (_BIRD, "CUB-200-2011", "image_class_labels.txt"),
+        (_PRODUCT, "Stanford Online Products", "Ebay_train.txt"),
+    ):
+        if any(map(pattern.fullmatch, labels)):
+            warnings.warn(
+                f"{folder} looks like {name} without {missing}: "
+                "each folder counts as a class, and the standard split is not used",
+                stacklevel=1,
+            )
+
+
+def _roots(folder: Path, depth: int) -> Iterator[Path]:
+    """The folder, and those within it that are alone there or have a data set's name."""
+    yield folder
+    inner = sorted(one for one in folder.iterdir() if not one.name.startswith((".", "__")) and one.is_dir())
+    for one in inner:
+        if depth and (len(inner) == 1 or _WRAPPERS.fullmatch(one.name.lower())):
+            yield from _roots(one, depth - 1)
 
 
 def _words(path: Path) -> list[list[str]]:
@@ -67,6 +102,8 @@ def _cars_in(folder: Path, annotations: Any, field: str, names: Any) -> Iterator
 
 
 def _cars(root: Path) -> Iterator[Entry]:
+    if (root / "cars_train").is_dir() and not (root / "car_ims").is_dir():  # the list is of other files
+        return _cars_with_devkit(root)
     lists = _matlab(root / "cars_annos.mat")
     images = _innermost(root / "car_ims").parent
     return _cars_in(images, lists["annotations"], "relative_im_path", lists["class_names"])
@@ -76,8 +113,7 @@ def _cars_with_devkit(root: Path) -> Iterator[Entry]:
     """Mirrors unpack each archive into a folder of its own name, and put the test labels anywhere."""
 
     def found(name: str) -> dict[str, Any]:
-        places = (root, root / "devkit", root / "car_devkit", root / "car_devkit/devkit")
-        for path in (path for place in places for path in sorted(place.glob(f"{name}*.mat"))):
+        for path in (path for place in _DEVKITS for path in sorted(root.glob(f"{place}{name}*.mat"))):
             return _matlab(path)
         raise ValueError(f"{name}.mat is missing")
 
@@ -93,9 +129,7 @@ def _innermost(folder: Path) -> Path:
 _LAYOUTS = {
     "image_class_labels.txt": _birds,
     "Ebay_train.txt": _products,
+    "Ebay_test.txt": _products,
     "cars_annos.mat": _cars,
-    **{
-        f"{folder}/cars_meta.mat": _cars_with_devkit
-        for folder in ("devkit", "car_devkit", "car_devkit/devkit")
-    },
+    **{f"{place}cars_meta.mat": _cars_with_devkit for place in _DEVKITS},
 }

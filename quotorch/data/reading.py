@@ -11,7 +11,7 @@ from quotorch._errors import UserError
 from quotorch.data.arrays import as_features, load_npy, read_arrays, read_ids
 from quotorch.data.label_files import read_labels, read_notes
 from quotorch.data.notes import relative_id
-from quotorch.data.published import read_published
+from quotorch.data.published import check_folder_labels, read_published
 from quotorch.data.records import read_records
 from quotorch.data.samples import GUESSED, PARTS, Columns, Samples, is_image_name, some_of, tidy
 from quotorch.data.sheets import PARQUET_SUFFIXES
@@ -108,6 +108,8 @@ def read_folder(folder: Path, split: str, labelled: bool) -> Samples:
     if not images:
         found = f" It holds {some_of(others)}." if others else ""
         raise UserError(f"{folder} holds no JPEG, PNG, WebP, TIFF, BMP or GIF images.{found}")
+    if labelled:
+        check_folder_labels(top, labels)
     if len(loose) == len(images):
         raise UserError(f"the images in {folder} have no classes: put each class in a folder, or give a .csv")
     if others:

@@ -183,11 +183,34 @@ def test_cars_without_their_test_labels_say_so(tmp_path):
         read_samples(tmp_path)
 
 
-@pytest.mark.parametrize("layout", [birds, products, cars, cars_with_devkit, cars_nested_twice])
-def test_published_layouts_have_their_standard_class_splits(tmp_path, layout):
-    expected = layout(tmp_path)
-    for split, entry in zip(("train", "test"), expected, strict=True):
-        assert listed(read_samples(tmp_path, split=split), tmp_path) == [entry]
+def cars_with_devkit_twice(root):
+    expected = cars_nested_twice(root)
+    (root / "car_devkit").rename(root / "devkit")
+    return expected
+
+
+@pytest.mark.parametrize("wrapper", ["", "download/unpacked"])
+@pytest.mark.parametrize(
+    "layout", [birds, products, cars, cars_with_devkit, cars_nested_twice, cars_with_devkit_twice]
+)
+def test_published_layouts_have_their_standard_class_splits(tmp_path, layout, wrapper):
+    (root := tmp_path / wrapper).mkdir(parents=True, exist_ok=True)
+    for split, entry in zip(("train", "test"), layout(root), strict=True):
+        assert listed(read_samples(tmp_path, split=split), root) == [entry]
+
+
+def test_published_images_without_their_lists_say_so(tmp_path):
+    write_images(tmp_path / "cars", ["cars_train/cars_train", "cars_test/cars_test"], 1)
+    with pytest.raises(ValueError, match=r"cars_meta\.mat is missing"):
+        read_samples(tmp_path / "cars")
+    assert len(read_samples(tmp_path / "cars", labelled=False)) == 2
+    for label, missing in [
+        ("images/002.Laysan_Albatross", "image_class_labels"),
+        ("mug_final", "Ebay_train"),
+    ]:
+        write_images(tmp_path / missing, [label], 1)
+        with pytest.warns(UserWarning, match=f"without {missing}.txt"):
+            read_samples(tmp_path / missing)
 
 
 def turned(image, path):
