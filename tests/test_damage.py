@@ -1,5 +1,7 @@
 """A file that is cut short or changed gives the right result, or one line that names it."""
 
+import contextlib
+import json
 import shutil
 import sqlite3
 from pathlib import Path
@@ -78,6 +80,25 @@ def test_a_file_that_classify_reads(name, is_checked, folder, tmp_path, monkeypa
             assert result.stdout == expected.stdout
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *(("crop", crop) for crop in (2.5, -1, 0, np.nan)),
+        *(("size", size) for size in (-1, 8)),
+        *(("std", std) for std in ([0, 0, 0], [1, 1])),
+        ("mean", [0, 0, np.inf]),
+    ],
+)
+def test_impossible_preprocessing(key, value, folder, tmp_path):
+    path = shutil.copytree(folder / "run", tmp_path / "run") / "run.json"
+    stored = json.loads(path.read_text())
+    stored["architecture"]["backbone"] = "convnet"
+    stored["preprocessing"] = {"size": 16, "crop": 1, "mean": [0] * 3, "std": [1] * 3, key: value}
+    path.write_text(json.dumps(stored))
+    with pytest.raises(ValueError, match=rf"run\.json is damaged.*{key}"):
+        qt.load(path.parent)
+
+
 def test_a_checkpoint(tmp_path):
     data, settings = draw(8, 1, range(4)), {"dim": 4, "epochs": 2, "refit": False, "resume": True}
     whole = (
@@ -100,14 +121,18 @@ def test_a_checkpoint(tmp_path):
 def test_the_cache_gives_right_rows_or_none(has_checksums, tmp_path, monkeypatch):
     monkeypatch.setenv("QUOTORCH_CACHE", str(tmp_path))
     keys, rows = [b"image %d" % row for row in range(30)], np.random.default_rng(0).random((30, 200), "f")
-    with cache.opened("x") as stored:
-        stored.add(keys, rows)
-    (path,) = tmp_path.iterdir()
-    if not has_checksums:
-        (database := sqlite3.connect(path)).execute("DROP TABLE checksums")
-        database.close()
+    path = tmp_path / "features-1-x.sqlite"
+    if has_checksums:
+        with cache.opened("x") as stored:
+            stored.add(keys, rows)
+    else:
+        with contextlib.closing(sqlite3.connect(path)) as database, database:
+            database.execute("CREATE TABLE images (file BLOB PRIMARY KEY, features BLOB)")
+            database.executemany("INSERT INTO images VALUES (?, ?)", zip(keys, map(bytes, rows), strict=True))
     content, lost = path.read_bytes(), []
-    for copy in (content, *damaged(content, 2, 30)):
+    scattered = np.tile(np.frombuffer(content, np.uint8), (40, 1))
+    scattered[np.arange(40)[:, None], np.random.default_rng(3).integers(len(content), size=(40, 60))] ^= 64
+    for copy in (content, *damaged(content, 2, 30), *map(bytes, scattered)):
         if has_checksums or content.startswith(copy):
             path.write_bytes(copy)
             with cache.opened("x") as stored:

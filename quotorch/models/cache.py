@@ -15,7 +15,9 @@ import torch
 from quotorch._errors import UserError
 
 Value = TypeVar("Value")
-_LOOK_UP = "SELECT CAST(features AS BLOB), crc FROM images LEFT JOIN checksums USING (file) WHERE file = ?"
+_LOOK_UP = "SELECT CAST(features AS BLOB), crc FROM checked WHERE file = ?"
+# The first release's table has no checksums. It is only read, so no later row can pass for one of its own.
+_LOOK_UP_OLD = "SELECT CAST(features AS BLOB) FROM images WHERE file = ?"
 
 
 class Cache:
@@ -31,13 +33,12 @@ class Cache:
         return table, self._or_anew(lambda: self._fill(table, keys))
 
     def add(self, keys: Sequence[bytes], features: np.ndarray) -> None:
-        entries = [(key, row.tobytes()) for key, row in zip(keys, features, strict=True)]
+        rows = zip(keys, map(np.ndarray.tobytes, features), strict=True)
+        entries = [(key, row, zlib.crc32(key + row)) for key, row in rows]
 
         def insert() -> None:
             with self._database:
-                self._database.executemany("INSERT OR REPLACE INTO images VALUES (?, ?)", entries)
-                sums = [(key, zlib.crc32(row)) for key, row in entries]
-                self._database.executemany("INSERT OR REPLACE INTO checksums VALUES (?, ?)", sums)
+                self._database.executemany("INSERT OR REPLACE INTO checked VALUES (?, ?, ?)", entries)
 
         self._or_anew(insert)
 
@@ -45,11 +46,13 @@ class Cache:
         self._database.close()
 
     def _fill(self, table: np.ndarray, keys: Sequence[bytes]) -> list[int]:
-        missing = []
+        missing, ask = [], self._database.execute
+        has_old = ask("SELECT 1 FROM sqlite_master WHERE name = 'images'").fetchone()
         for row, key in enumerate(keys):
-            content, crc = self._database.execute(_LOOK_UP, (key,)).fetchone() or (None, None)
-            # The first release wrote no checksums.
-            if content and len(content) == table[row].nbytes and crc in (None, zlib.crc32(content)):
+            content, crc = ask(_LOOK_UP, (key,)).fetchone() or (None, None)
+            if not content or crc != zlib.crc32(key + content):
+                (content,) = (has_old and ask(_LOOK_UP_OLD, (key,)).fetchone()) or (None,)
+            if content and len(content) == table[row].nbytes:
                 table[row] = np.frombuffer(content, np.float32)
             else:
                 missing.append(row)
@@ -72,8 +75,9 @@ class Cache:
         (page,) = self._database.execute("PRAGMA page_size").fetchone()
         if self._path.stat().st_size % page:  # SQLite would read zeros for the rest of the page
             raise sqlite3.DatabaseError("the file is cut short")
-        self._database.execute("CREATE TABLE IF NOT EXISTS images (file BLOB PRIMARY KEY, features BLOB)")
-        self._database.execute("CREATE TABLE IF NOT EXISTS checksums (file BLOB PRIMARY KEY, crc INTEGER)")
+        self._database.execute(
+            "CREATE TABLE IF NOT EXISTS checked (file BLOB PRIMARY KEY, features BLOB, crc INTEGER)"
+        )
 
 
 def cache_folder() -> Path:

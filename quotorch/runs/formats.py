@@ -1,12 +1,14 @@
 """The JSON files of a run's folder. Each is written from one of these models, and read through it."""
 
+import math
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, field_serializer
+from pydantic import BaseModel, Field, ValidationInfo, field_serializer, field_validator
 
 from quotorch.data.images import Preprocessing
 from quotorch.data.samples import Columns, Samples
 from quotorch.models.embedder import Architecture, Embedder
+from quotorch.models.names import DINO, SCRATCH
 from quotorch.models.text import TextEncoder
 
 FORMAT_VERSION = 1
@@ -32,6 +34,20 @@ class Description(StoredPlan):
     text: TextEncoder | None = None
     columns: Columns | None = None  # those of the table that was trained on
     unit_features: bool | None = None  # whether it was trained on features of length one, as an index holds
+
+    @field_validator("preprocessing")
+    @classmethod
+    def _is_possible(cls, steps: Preprocessing | None, info: ValidationInfo) -> Preprocessing | None:
+        if steps is not None:
+            least = {SCRATCH: 16, DINO: 14}.get(getattr(info.data.get("architecture"), "backbone", ""), 1)
+            if steps.size < least or not 0 < steps.crop <= 1:
+                raise ValueError(f"size must be at least {least}, and crop above 0 and at most 1")
+            numbers = (*steps.mean, *steps.std)
+            if (len(steps.mean), len(steps.std)) != (3, 3) or not all(map(math.isfinite, numbers)):
+                raise ValueError("mean and std must be three finite numbers each")
+            if min(steps.std) <= 0:
+                raise ValueError("std must be above 0")
+        return steps
 
     @field_serializer("preprocessing")
     def _as_the_first_release_reads_it(self, steps: Preprocessing | None) -> dict[str, Any] | None:
