@@ -5,13 +5,17 @@ small, the QR factor of U + D is (U + D)(I − T) up to O(‖E‖²), with T = t
 the rounded projection left of D's normal part, so that is corrected too.
 
 The errors of such steps add up unseen. So each step adds an estimate of its own to an account in the
-optimizer's state, and an exact step is taken instead whenever the account would be overdrawn.
+optimizer's state, and an exact step is taken instead whenever the account would be overdrawn. The estimate
+takes roundings to be independent. They aren't for a Hadamard matrix or a repeated gradient, so the rows of M
+and D are first scaled by pseudo-random factors, which cancel in the product.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,8 +24,10 @@ from quotorch._protocols import Stepper
 from quotorch.manifolds._linalg import product, times
 
 _MOST_IN_A_ROW = 15
-_ALLOWED_DRIFT = 6e-5  # of any entry of UᵀU − I, by the estimate
-_ROUNDING = 2.0**-7  # four roundings to bfloat16 go into an entry of E, or of the correction
+MOST_DRIFT = 1e-4  # of any entry of UᵀU − I
+_ROUNDING = 1.7e-3  # the root mean square of bfloat16's relative error
+_DEVIATIONS = 5  # a random error stays within so many
+_MOST_NORMAL = 0.95  # of a vector's norm. Past it, bfloat16's error would swamp the tangent part.
 LEAST_WORK = 2**22  # n·p² over a batch. Below it, converting costs more than the products save.
 
 
@@ -40,7 +46,7 @@ def mixing_pays(x: Tensor) -> bool:
 
 
 class MixedStepper:
-    """A `RememberingStepper` that falls back on an exact one."""
+    """A `RememberingStepper` that falls back on an exact one, and always does so without an account."""
 
     def __init__(self, exact: ExactStepper) -> None:
         self.exact, self.x, self.narrow = exact, exact.x, exact.x.bfloat16()
@@ -53,6 +59,9 @@ class MixedStepper:
 
     def project_(self, u: Tensor) -> Tensor:
         normal, share = self.exact.normal_part(product(self.narrow.mT, u.bfloat16()))
+        # Near an optimum, nearly all of a gradient is normal.
+        if self._account is None or (share * _norm(normal.float()) > _MOST_NORMAL * _norm(u)).any():
+            return self.exact.project_(u)
         return u.sub_(times(self.narrow, normal), alpha=share)
 
     def move_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
@@ -67,21 +76,41 @@ class MixedStepper:
         steps, squares, others = account.reshape(-1, 3).amax(0).tolist()
         if not steps < _MOST_IN_A_ROW:
             return False
-        middle, narrow = torch.add(self.x, direction, alpha=length / 2).bfloat16(), direction.bfloat16()
-        half = product(middle.mT, narrow)
-        excess = torch.add(half, half.mT).float().mul_(length)
-        column = torch.linalg.vector_norm(excess, dim=-1).max().item()
-        squares += (_ROUNDING * length * max(_largest(half), _largest(narrow))) ** 2
-        others += column * column + _ROUNDING / 2 * _largest(excess)
-        if not math.sqrt(squares) + others <= _ALLOWED_DRIFT:  # or it is NaN
+        left, right, unscale, common = _dithers(self.x.shape[-2])[int(steps)]
+        middle = torch.add(self.x, direction, alpha=length / 2).mul_(left).bfloat16()
+        half = product(middle.mT, (direction * right).bfloat16()).float().mul_(length / common)
+        excess = half + half.mT
+        # An entry of E holds four roundings of the factors, and two of the product.
+        squares += _ROUNDING**2 * (4 * (length * _largest(direction)) ** 2 + 2 * _largest(half) ** 2)
+        # The correction leaves out terms of the sizes E² and MᵀD·E, and is rounded too.
+        longest = _longest_row(excess)
+        others += longest * (longest + _longest_row(half)) + 4 * _ROUNDING * _largest(excess)
+        if not _DEVIATIONS * math.sqrt(squares) + others <= MOST_DRIFT:  # or it is NaN
             return False
         excess.diagonal(dim1=-2, dim2=-1).mul_(0.5)
         triangle = excess.triu_().bfloat16()
-        self.x.add_(direction, alpha=length).sub_(times(middle, triangle))
+        self.x.add_(direction, alpha=length).addcmul_(times(middle, triangle), unscale, value=-1)
         for vector in carried if self.exact.turns_vectors else ():
             vector.sub_(times(vector.bfloat16(), triangle))
         account.copy_(torch.tensor([steps + 1, squares, others]))
         return True
+
+
+@functools.lru_cache
+def _dithers(rows: int) -> list[tuple[Tensor, Tensor, Tensor, float]]:
+    """For each step in a row: the factors of M's rows and of D's, the first's inverses, and their product."""
+    random = np.random.default_rng(0)
+    scales = torch.from_numpy(2 ** random.random((_MOST_IN_A_ROW, rows, 1), dtype=np.float32))
+    products = (2 ** random.random(_MOST_IN_A_ROW)).tolist()
+    return [(left, common / left, 1 / left, common) for left, common in zip(scales, products, strict=True)]
+
+
+def _norm(a: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(a, dim=(-2, -1))
+
+
+def _longest_row(a: Tensor) -> float:
+    return torch.linalg.vector_norm(a, dim=-1).max().item()
 
 
 def _largest(a: Tensor) -> float:

@@ -12,7 +12,7 @@ from quotorch._precision import in_working_precision, widest
 from quotorch._protocols import Chart, Stepper
 from quotorch.manifolds._linalg import add_product_, identity_like, polar_factor, product, sym
 from quotorch.manifolds._matrix import TallMatrices, Verdict, rounding_allowance
-from quotorch.manifolds._mixed import MixedStepper, mixing_pays
+from quotorch.manifolds._mixed import MOST_DRIFT, MixedStepper, mixing_pays
 from quotorch.manifolds._qr import q_factor, write_q_factor_
 from quotorch.manifolds._unchecked import exact_product, shortened, unchecked_q_factor
 
@@ -111,6 +111,7 @@ class Orthonormal(TallMatrices):
     def _check_point_on_manifold(self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5) -> Verdict:
         wide = widest(x.detach())
         error = float((wide.mH @ wide - identity_like(wide)).abs().max())
+        atol += MOST_DRIFT * (self.precision == "mixed")
         if self._takes(x.dtype) and error <= atol + rounding_allowance(x):
             return True, None
         full_rank, reason = self._check_full_rank(x)

@@ -7,6 +7,7 @@ import pickle
 import geoopt
 import pytest
 import torch
+from scipy.linalg import hadamard
 
 import quotorch as qt
 from quotorch.manifolds import Grassmann, SpecialOrthogonal, Stiefel, _mixed, _orthonormal
@@ -74,6 +75,47 @@ def test_the_drift_is_bounded_at_every_step_of_any_length(kind, shape, gradient,
         optimizer.step()
         worst = max(worst, drift(point))
     assert 2e-6 < worst < 1e-4
+
+
+@pytest.mark.parametrize(
+    "start", [torch.tensor(hadamard(256)) / 16, torch.eye(256)], ids=["Hadamard", "identity"]
+)
+def test_the_drift_is_bounded_where_plain_roundings_would_all_agree(start, exact_steps):
+    (point,) = points_at(start[None], Stiefel(precision="mixed"))
+    optimizer = qt.optim.RiemannianSGD([point], lr=2e-3)
+    point.grad = torch.ones(256, 256) if start.all() else torch.randn(256, 256) / 4
+    for _ in range(16):
+        optimizer.step()
+        assert drift(point) < 7e-5
+        assert point.manifold.check_point_on_manifold(point)
+    assert len(exact_steps) < 16
+
+
+@pytest.mark.parametrize("kind", [Stiefel, Grassmann])
+def test_it_converges_as_closely_as_the_full_step(kind, exact_steps):
+    truth, (point,) = (
+        Stiefel().random(24, 4).data,
+        points_at(kind().random(1, 24, 4).data, kind(precision="mixed")),
+    )
+    optimizer = qt.optim.RiemannianSGD([point], lr=0.1)
+    for _ in range(200):
+        point.grad = -2 * (truth @ (truth.T @ point.data) + point.data)
+        optimizer.step()
+    assert (point - truth @ (truth.T @ point)).norm() < 1e-5
+
+
+def test_a_layers_rotation_can_be_mixed(exact_steps):
+    layer = torch.nn.Linear(8, 8)
+    qt.nn.rotate(layer)
+    qt.nn.constrain(layer, SpecialOrthogonal(precision="mixed"), name="rotation", batched=True)
+    layer(torch.randn(4, 8)).sin().sum().backward()
+    qt.optim.RiemannianSGD(layer.parameters(), lr=1e-4).step()
+    assert not exact_steps
+    assert not torch.equal(layer.rotation[0], torch.eye(8))
+
+
+def test_it_passes_the_checks_of_a_manifold(exact_steps):
+    assert qt.verify.check_manifold(Stiefel(precision="mixed"), (12, 4), dtype=torch.float32, steps=20)
 
 
 def test_it_finds_the_leading_eigenvectors_in_a_layer_and_stays_there(exact_steps):
