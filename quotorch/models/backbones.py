@@ -22,7 +22,10 @@ class Backbone(nn.Module):
 
     def __init__(self, network: nn.Module, preprocessing: Preprocessing, *, pretrained: bool) -> None:
         super().__init__()
-        self.network = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = network
+        for module in network.modules():  # converting the whole would fail on a 3-D convolution
+            if isinstance(module, nn.Conv2d):
+                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.preprocessing = preprocessing
         self.pretrained = pretrained
         self.precision = torch.float32

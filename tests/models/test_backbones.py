@@ -19,6 +19,7 @@ WIDTHS = {
     "inception_v3": 2048,
     "mnasnet0_5": 1280,
     "mobilenet_v3_small": 1024,
+    "regnet_x_400mf": 400,
     "resnet18": 512,
     "shufflenet_v2_x0_5": 1024,
     "squeezenet1_0": 512,
@@ -33,6 +34,10 @@ WIDTHS = {
 @pytest.mark.parametrize("name", WIDTHS)
 def test_each_family_of_torchvision_gives_its_features(name):
     assert backbones.backbone_shape(f"torchvision/{name}", None)[0] == WIDTHS[name]
+
+
+def test_a_network_with_a_3d_convolution_is_a_backbone_too():
+    assert backbones.backbone_shape("lambda_resnet26t", None)[0] == 2048
 
 
 def test_a_config_decides_the_preprocessing():
