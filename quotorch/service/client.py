@@ -92,35 +92,46 @@ def train_remotely(
         raise UserError("--server needs the server's token: set QUOTORCH_TOKEN")
     if not url.lower().startswith(("http://", "https://")):
         raise UserError(f"--server is {url}: begin it with http:// or https://")
+    if _needs_server(run, resume):
+        with httpx.Client(headers={"Authorization": f"Bearer {token}"}, timeout=30) as http, _claimed(run):
+            if _needs_server(run, resume):  # again, as another process may have finished it meanwhile
+                samples = read_for_training(data, labels, given)
+                _train_on(Server(url.rstrip("/"), http), samples, given, run, progress)
+                return run.summary().model_dump()
+    # The run is finished, so this only checks it and gives its scores.
+    return train(data, out, labels=labels, resume=True, **given.as_dict())
+
+
+def _needs_server(run: Run, resume: bool) -> bool:
+    """False if the run is finished. A folder that must not be written into is refused."""
+    if (resume and run.ticket.exists()) or run.to_resume(resume) is None:
+        return True
+    if run.state() != "finished":
+        raise UserError(f"{run.folder} was begun without a server: drop --server to resume it")
+    return False
+
+
+def _train_on(server: Server, samples: Samples, given: Settings, run: Run, progress: bool) -> None:
     ticket = run.ticket
-    if not (resume and ticket.exists()) and run.to_resume(resume) is not None:
-        if run.state() != "finished":
-            raise UserError(f"{run.folder} was begun without a server: drop --server to resume it")
-        return train(
-            data, out, labels=labels, resume=True, **given.as_dict()
-        )  # which only checks and gives the scores
-    with httpx.Client(headers={"Authorization": f"Bearer {token}"}, timeout=30) as http, _claimed(run):
-        server, samples = Server(url.rstrip("/"), http), read_for_training(data, labels, given)
-        if not ticket.exists():
-            fingerprint, job = samples.fingerprint(), _submit(server, samples, given, progress)
-            storage.write_json(ticket, Ticket(server=server.url, job=job, data_fingerprint=fingerprint))
-        issued = storage.read_json(ticket, Ticket)
-        run.check_same_data(issued.data_fingerprint, samples)
-        try:
-            _follow(server, issued.job, given, progress)
-            _fetch(server, issued.job, run)
-        except NoResultError as error:
-            if issued.server != server.url:
-                raise UserError(f"{error}; it was sent to {issued.server}") from error
-            ticket.unlink()
-            raise
-        except (UnreachableError, KeyboardInterrupt) as error:
-            reason = str(error) or "interrupted"
-            raise UserError(
-                f"{reason}. Job {issued.job} stays on the server: add --resume to follow it"
-            ) from error
+    if not ticket.exists():
+        fingerprint, job = samples.fingerprint(), _submit(server, samples, given, progress)
+        storage.write_json(ticket, Ticket(server=server.url, job=job, data_fingerprint=fingerprint))
+    issued = storage.read_json(ticket, Ticket)
+    run.check_same_data(issued.data_fingerprint, samples)
+    try:
+        _follow(server, issued.job, given, progress)
+        _fetch(server, issued.job, run)
+    except NoResultError as error:
+        if issued.server != server.url:
+            raise UserError(f"{error}; it was sent to {issued.server}") from error
         ticket.unlink()
-    return run.summary().model_dump()
+        raise
+    except (UnreachableError, KeyboardInterrupt) as error:
+        reason = str(error) or "interrupted"
+        raise UserError(
+            f"{reason}. Job {issued.job} stays on the server: add --resume to follow it"
+        ) from error
+    ticket.unlink()
 
 
 @contextlib.contextmanager

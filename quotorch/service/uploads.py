@@ -45,6 +45,8 @@ def samples_in(folder: Path, columns: Columns = GUESSED, limits: Limits | None =
     if (folder / LISTING).is_file():
         return _listed(folder)
     files = list(islice((path for path in folder.rglob("*") if path.is_file()), 3))
+    if len(files) == 1 and files[0].suffix.lower() == ".npz":
+        raise UserError(f"{files[0]} is an archive already: send it as it is, and not in a zip")
     loose = read_loose_files(files, columns, limits or UNLIMITED)
     if loose is None and columns.names():
         raise UserError("the upload is no table, so it has no columns to name: drop the setting")

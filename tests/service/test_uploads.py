@@ -90,3 +90,8 @@ def test_only_a_text_model_on_offer_is_loaded(given):
     samples = Samples(list("wxyz"), list("abab"), is_text=True)
     with pytest.raises(ValueError, match=r"no text model .* choose one of mine"):
         admission.plan_within(Limits(text_models=("mine",)), samples, Settings.of(given))
+
+
+def test_a_zipped_npz_is_told_to_come_as_it_is(received):
+    with pytest.raises(ValueError, match="send it as it is"):
+        received(zipped([("all/x.npz", zipped([("features.npy", npy(np.eye(4)))]))]))
