@@ -1,6 +1,7 @@
 """What every sampler shares: epochs drawn from a seed, dealt out to ranks, and a saved position."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from itertools import islice
 from types import SimpleNamespace
@@ -14,6 +15,8 @@ from quotorch._checks import check_count
 
 class SeededSampler(torch.utils.data.Sampler[list[int]]):
     """All ranks draw the same sequence of batches from the seed and the epoch, and each takes its share."""
+
+    _announced: int | None = None  # the epoch that a trainer has set since the last pass began
 
     def __init__(self, batches: int, *, seed: int, rank: int | None, world_size: int | None) -> None:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -44,18 +47,42 @@ class SeededSampler(torch.utils.data.Sampler[list[int]]):
         return self._length
 
     def __iter__(self) -> Iterator[list[int]]:
-        if self._given >= self._length or (self._given > 0 and not self._resuming):
+        if self._announced is not None and not self._resuming:
+            self._given = 0
+        elif self._given >= self._length or (self._given > 0 and not self._resuming):
             self._epoch, self._given = self._epoch + 1, 0
-        self._resuming = False
-        batches = self._draw(np.random.default_rng([self._seed, self._epoch]), len(self) * self._world_size)
-        for batch in islice(batches, self._given * self._world_size + self._rank, None, self._world_size):
-            self._given += 1
-            yield batch
+        self._resuming, self._announced = False, None
+        epoch, start = self._epoch, self._given
+        batches = self._batches(epoch, start)
+        for place in range(start, self._length):
+            if self._announced is not None and self._announced != epoch:
+                warnings.warn(
+                    f"the loader's workers fetched {place - start} batches of epoch {epoch} before the "
+                    f"trainer set epoch {self._announced}. To resume with the batches of an unbroken run, "
+                    "keep the sampler's state_dict in the checkpoint, or give num_workers=0",
+                    stacklevel=1,
+                )
+                epoch = self._announced
+                batches = self._batches(epoch, place)
+            if epoch == self._epoch:
+                self._given = place + 1
+            yield next(batches)
+
+    def _batches(self, epoch: int, start: int) -> Iterator[list[int]]:
+        """This rank's batches of an epoch, from the place `start` on."""
+        batches = self._draw(np.random.default_rng([self._seed, epoch]), len(self) * self._world_size)
+        return islice(batches, start * self._world_size + self._rank, None, self._world_size)
 
     @property
     def sampler(self) -> SimpleNamespace:
         """Where Lightning and Accelerate look for a batch sampler's `set_epoch`."""
-        return SimpleNamespace(set_epoch=self.set_epoch)
+        return SimpleNamespace(set_epoch=self._announce)
+
+    def _announce(self, epoch: int) -> None:
+        """Lightning starts a loader's workers first, so its epoch also applies to a pass that has begun."""
+        if epoch != self._epoch:
+            self.set_epoch(epoch)
+        self._announced = epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose which epoch the next pass gives. Without this call, each pass gives the next epoch.

@@ -66,6 +66,24 @@ def test_resume(taken):
     assert batches == expected
 
 
+def test_a_trainer_that_sets_the_epoch_after_workers_have_fetched():
+    unbroken, sampler, resumed = (ClassBalancedSampler(LABELS) for _ in range(3))
+    epochs = [list(unbroken) for _ in range(3)]
+    assert list(sampler) == epochs[0]  # as by workers that fetch a whole epoch ahead
+    sampler.sampler.set_epoch(0)
+    resumed.load_state_dict(sampler.state_dict())
+    batches = iter(resumed)
+    fetched = [next(batches), next(batches)]
+    resumed.sampler.set_epoch(1)
+    assert fetched + list(batches) == epochs[1]
+
+    batches = iter(sampler)
+    assert [next(batches), next(batches)] == epochs[0][:2]
+    sampler.sampler.set_epoch(2)
+    with pytest.warns(UserWarning, match="fetched 2 batches of epoch 0 before the trainer set epoch 2"):
+        assert list(batches) == epochs[2][2:]
+
+
 def test_a_small_class_is_named_or_never_repeated():
     labels = ["wren"] * 4 + ["jay"] * 4 + ["dodo"]
     with pytest.raises(ValueError, match="class 'dodo' has 1 of the 4"):
