@@ -19,7 +19,7 @@ from quotorch._precision import no_autocast
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
 from quotorch.metric.choosing import USUAL_ITERATIONS, Search
-from quotorch.metric.outliers import check_magnitudes
+from quotorch.metric.outliers import check_magnitudes, unit_length
 from quotorch.metric.projection import Projection, ProjectionLayer, Recipe
 from quotorch.metric.sentences import append_projection
 from quotorch.metric.splits import Split, split, without_copies
@@ -232,7 +232,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         if judged is None:
             return
         x, codes = search.x[judged.scored], search.codes[judged.scored]
-        plain = (score_queries(one, codes, 1) for one in (x, torch.nn.functional.normalize(x)))
+        plain = (score_queries(one, codes, 1) for one in (x, unit_length(x)))
         before = max(plain, key=lambda scores: float(scores.average_precision.mean()))
         after = score_queries(search.fit(judged.fitted, recipe, "fitting")(x), codes, 1)
         self.held_out_ = "classes" if judged.by_classes else "samples"

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 from tqdm import tqdm
 
 from quotorch import evaluation
@@ -21,6 +20,7 @@ from quotorch.data.groups import in_groups
 from quotorch.data.notes import in_role
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import QueryScores
+from quotorch.metric.outliers import unit_length
 from quotorch.runs.scores import Scores, as_stored, few_shot_scores
 from quotorch.search.opened import Data, Embedded, Location, OpenRun
 from quotorch.search.trial import Trial
@@ -71,7 +71,7 @@ def evaluate(
     spaces = [(asked.items.vectors, None if known is None else known.items.vectors)]
     raw = _untrained(opened, asked, known)
     if raw is not None:
-        spaces.append((normalize(raw[0]), None if raw[1] is None else normalize(raw[1])))
+        spaces.append((unit_length(raw[0]), None if raw[1] is None else unit_length(raw[1])))
     scored, tables = [], []
     with tqdm(
         total=len(spaces) * (1 + clustering), desc="scoring", disable=not opened.machine.progress, delay=1
@@ -107,7 +107,7 @@ def evaluate_episodes(
     vectors, classes = asked.items.vectors.to(opened.machine.device), asked.items.labels
     scores = few_shot_scores(vectors, classes, opened.model.comparer, **usual | given)
     raw = _untrained(opened, asked, None)
-    untrained = raw and few_shot_scores(normalize(raw[0]), classes, **usual | given)
+    untrained = raw and few_shot_scores(unit_length(raw[0]), classes, **usual | given)
     return scores | {"samples": len(classes), "classes": len(sizes), "untrained": untrained}
 
 

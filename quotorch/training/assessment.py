@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
+from quotorch.metric.outliers import unit_length
 from quotorch.metric.splits import MOST_SCORED, some_rows, split
 from quotorch.runs.calibration import Calibration
 from quotorch.runs.formats import Part, Pick, Summary
@@ -68,8 +68,8 @@ def summarize(
     rows, features = holdout.validation, task.features[holdout.validation]
     mean, axes = task.principal_axes(holdout.training)
     scores: dict[Any, Any] = {
-        "untrained": task.score(normalize(features), rows, learned=False),
-        "pca": task.score(normalize((features - mean) @ axes.T), rows, learned=False),
+        "untrained": task.score(unit_length(features), rows, learned=False),
+        "pca": task.score(unit_length((features - mean) @ axes.T), rows, learned=False),
         "trained": {key: value for key, value in history[best_epoch].items() if key not in ("epoch", "loss")},
     }
     untrained, pca, trained = (one[settings.judged_by] for one in scores.values())
@@ -103,7 +103,7 @@ def _gain(task: Task, fair: list[Precisions], lengths_matter: bool) -> list[floa
     for places, trained in fair:
         rows = holdout.validation[places]
         before = score_queries(
-            task.features[rows] if lengths_matter else normalize(task.features[rows]), task.codes[rows], 1
+            task.features[rows] if lengths_matter else unit_length(task.features[rows]), task.codes[rows], 1
         )
         gains.append(trained - before.average_precision)
         classes.append(task.codes[rows].unique()[before.codes])

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
 
 from quotorch._machine import Machine
 from quotorch._precision import off_mps
 from quotorch.data import Samples
+from quotorch.metric.outliers import unit_length
 from quotorch.metric.splits import some_rows
 from quotorch.models.backbones import Backbone, build_backbone, rebuild_backbone
 from quotorch.models.embedder import Embedder
@@ -140,5 +140,7 @@ def _mirror_helps(backbone: Backbone, held: Samples, features: Tensor, machine: 
     """Mirroring helps with most photos, and harms where left and right differ. It also doubles the time."""
     backbone.preprocessing = dataclasses.replace(backbone.preprocessing, mirror=True)
     both = features_of(backbone, held.names, machine)
-    without, with_it = (retrieval_scores(normalize(one), held.labels)["map_at_r"] for one in (features, both))
+    without, with_it = (
+        retrieval_scores(unit_length(one), held.labels)["map_at_r"] for one in (features, both)
+    )
     return with_it > without + _WORTH_MIRRORING

@@ -1,0 +1,47 @@
+"""Marks for missing data, against data that is only uneven."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_breast_cancer
+
+from quotorch.metric.outliers import check_magnitudes, unit_length
+
+
+@pytest.mark.parametrize("mark", [-999, -9999, 65535])
+@pytest.mark.parametrize("rows", [4, 200])
+def test_a_common_mark_is_warned_of_even_beside_larger_units(mark, rows):
+    x = torch.randn(240, 6) * torch.tensor([1e6, 1, 1, 1, 1, 1])
+    x[7 : 7 + rows, 3] = mark
+    with pytest.warns(UserWarning, match=rf"row 7 .* column 3, .*as do {rows - 1} more"):
+        check_magnitudes(x, warn=True)
+
+
+def test_whole_rows_of_a_mark_are_refused():
+    x = torch.randn(240, 6)
+    x[7:200] = -3.4e38
+    with pytest.raises(ValueError, match="row 7 of the features"):
+        check_magnitudes(x)
+
+
+def test_uneven_data_passes_in_silence():
+    random = np.random.default_rng(0)
+    usual = random.normal(size=(300, 16))
+    for x in (
+        load_breast_cancer().data,
+        usual * 10.0 ** np.arange(-6, 10),
+        np.floor(random.pareto(1.5, (300, 2000))) * (random.random((300, 2000)) < 0.02),
+        np.c_[usual, np.full(300, 2020), 255 * (usual[:, 0] > 0), 1.7e9 + np.arange(300)],
+    ):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            check_magnitudes(torch.tensor(x).float(), warn=True)
+
+
+def test_unit_length_is_normalize_at_any_scale():
+    x = torch.randn(9, 5) * (torch.arange(9) > 0)[:, None]
+    for power in (0, 100, -100):
+        assert torch.equal(unit_length(x * 2.0**power), torch.nn.functional.normalize(x))
+    assert torch.autograd.functional.jacobian(unit_length, x).isfinite().all()
