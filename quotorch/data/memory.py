@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from quotorch._errors import UserError
 from quotorch.data.arrays import as_features, as_texts
-from quotorch.data.samples import Columns, Samples, is_image_name, tidy
+from quotorch.data.columns import Head
+from quotorch.data.samples import Columns, Samples, is_image_name, some_of, tidy
 
 
 def samples_in_memory(pair: tuple[Any, ...]) -> Samples:
@@ -31,11 +33,37 @@ def samples_in_order(inputs: Any, y: Any = None, ids: Any = None, *, labelled: b
     if x.ndim == 1 and x.dtype.kind in "fiu" and len(x) and y is None and not labelled:
         x = x[None]  # one sample's features
     labels = _as_names(y, len(x), "label", "y") if labelled or y is not None else [""] * len(x)
-    samples = _of_inputs(x, labels, tuple(map(str, getattr(inputs, "columns", ()))))
+    samples = _of_inputs(x, labels, _column_names(inputs))
     if ids is not None:
         return replace(samples, notes={"id": _as_names(ids, len(x), "id", "ids")})
     is_images = samples.kind == "images"
     return replace(samples, notes={"id": [tidy(name) for name in samples.names]}) if is_images else samples
+
+
+def by_column_names(inputs: Any, trained_on: tuple[str, ...]) -> Any:
+    """A data frame's features in the order that a run was trained on, found as those of a file are.
+
+    Anything else stays as it is, and so does a frame that has none of the names.
+    """
+    names = _column_names(inputs)
+    if not names or names == trained_on:
+        return inputs
+    head = Head(Path(), list(names), [])
+    places = [head.places(name) for name in trained_on]
+    if not any(places):
+        return inputs
+    unclear = [name for name, found in zip(trained_on, places, strict=True) if len(found) != 1]
+    if unclear:
+        raise UserError(
+            f"the data frame lacks or repeats columns that the run was trained on: {some_of(unclear)}. "
+            "To take its columns by position, give an array"
+        )
+    return np.asarray(inputs)[:, [place for (place,) in places]]
+
+
+def _column_names(inputs: Any) -> tuple[str, ...]:
+    """An Arrow table's `columns` are its data."""
+    return tuple(map(str, getattr(inputs, "column_names", getattr(inputs, "columns", ()))))
 
 
 def _as_names(values: Any, count: int, what: str, name: str) -> list[str]:
@@ -44,6 +72,11 @@ def _as_names(values: Any, count: int, what: str, name: str) -> list[str]:
         for row, value in enumerate(array.flat):
             if not isinstance(value, str | bytes | int | float | np.generic) or value != value:
                 raise UserError(f"{what} {row} of {name} is {value!r}: give an integer or a string")
+        array = array.copy()
+        for kind in {type(value) for value in array.flat if isinstance(value, float | np.floating)}:
+            # Whole floats are named, or refused, as an array of their type would be.
+            rows = [row for row, one in enumerate(array.flat) if type(one) is kind and one.is_integer()]
+            array.flat[rows] = as_texts(array.flat[rows].astype(kind), len(rows), f"{what}s in {name}")
     return as_texts(array, count, f"{what}s in {name}")
 
 

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from quotorch._errors import UserError
 from quotorch.data.decoding import upright_rgb
+from quotorch.data.memory import by_column_names
 from quotorch.data.samples import tidy
+from quotorch.metric.outliers import check_magnitudes, unit_length
 from quotorch.models.backbones import Backbone
 from quotorch.models.text import TextEncoder
 
@@ -30,7 +32,7 @@ def build_layer(kind: str, features: int, dim: int, *, metric: str | None = None
 
 
 def _by_position(values: Any) -> Any:
-    """A pandas Series or DataFrame as a list or an array, as its index and its header are no part of it."""
+    """A pandas Series or DataFrame as a list or an array, as its index is no part of it."""
     if isinstance(values, Tensor | list | tuple):
         return values
     if not hasattr(values, "__array__"):
@@ -65,7 +67,7 @@ class Head(nn.Module):
         )
 
     def forward(self, features: Tensor) -> Tensor:
-        return nn.functional.normalize(self.layer(features - self.center), dim=1)
+        return unit_length(self.layer(features - self.center))
 
 
 class Embedder(nn.Module):
@@ -76,13 +78,19 @@ class Embedder(nn.Module):
     """
 
     text: TextEncoder | None = None  # a model that was pickled by the first release has none
+    _columns: tuple[str, ...] = ()  # the names of the features, if it was trained on a table
 
     def __init__(
-        self, architecture: Architecture, backbone: Backbone | None, text: TextEncoder | None = None
+        self,
+        architecture: Architecture,
+        backbone: Backbone | None,
+        text: TextEncoder | None = None,
+        columns: tuple[str, ...] = (),
     ) -> None:
         super().__init__()
         self.architecture = architecture
         self.text = text
+        self._columns = columns
         self.backbone = backbone
         self.head = Head(architecture)
         if architecture.relation:
@@ -107,6 +115,7 @@ class Embedder(nn.Module):
 
         Args:
             inputs: What the model was trained on: image files or PIL images, texts, or an array of features.
+                If it was trained on named columns, those of a data frame are found by their names.
 
         Returns:
             The (n, dim) embeddings, on the CPU.
@@ -114,12 +123,14 @@ class Embedder(nn.Module):
         was_training, device = self.training, self.head.center.device
         if isinstance(inputs, str | os.PathLike | Image.Image):
             inputs = [inputs]
-        inputs = _by_position(inputs)
+        inputs = _by_position(by_column_names(inputs, self._columns))
         if self.text is not None:
             texts: list[Any] = list(inputs)
             if not all(isinstance(text, str) for text in texts):
                 raise UserError("this model was trained on text: give a list of strings")
             inputs = self.text.features([tidy(text.strip()) for text in texts], device)
+        elif self.backbone is None and len(inputs):
+            inputs = self._features(inputs)
         try:
             self.eval()
             parts = [
@@ -142,15 +153,20 @@ class Embedder(nn.Module):
         """
         return self.comparer.classify(self.embed(support), _by_position(support_labels), self.embed(queries))
 
-    def _batch(self, inputs: Inputs) -> Tensor:
+    def _features(self, inputs: Inputs) -> Tensor:
+        if isinstance(inputs[0], str | os.PathLike | Image.Image):
+            raise UserError("this model was trained on features: give an array of them")
+        with np.errstate(over="ignore"):  # torch takes neither another byte order nor long doubles
+            rows = np.asarray(inputs, dtype=np.float32) if isinstance(inputs[0], np.ndarray) else inputs
+        features = torch.as_tensor(rows, dtype=torch.float32)
+        if features.dim() != 2 or features.shape[1] != self.architecture.features:
+            raise UserError(f"this model takes features of shape (n, {self.architecture.features})")
+        check_magnitudes(features)
+        return features
+
+    def _batch(self, inputs: Any) -> Tensor:
         if self.backbone is None:
-            if isinstance(inputs[0], str | os.PathLike | Image.Image):
-                raise UserError("this model was trained on features: give an array of them")
-            rows = np.array(inputs) if isinstance(inputs[0], np.ndarray) else inputs
-            features = torch.as_tensor(rows, dtype=torch.float32)
-            if features.dim() != 2 or features.shape[1] != self.architecture.features:
-                raise UserError(f"this model takes features of shape (n, {self.architecture.features})")
-            return features
+            return inputs
         if not all(isinstance(one, str | os.PathLike | Image.Image) for one in inputs):
             raise UserError(
                 "`embed` takes paths or PIL images: for a tensor of pixels, call the model itself"

@@ -123,6 +123,14 @@ class Run:
     def summary(self) -> Summary:
         return self._read(self.scores, Summary)
 
+    def checked_summary(self) -> Summary:
+        """The scores of a finished run, unless the model that they speak of is damaged."""
+        if not self.weights.exists():
+            raise UserError(f"{self.weights} is missing: restore it, or train again into another folder")
+        for path in filter(Path.exists, (self.weights, self.calibration)):
+            storage.read_tensors(path)
+        return self.summary()
+
     def lacks_weights(self) -> UserError:
         return UserError(f"{self.folder} has no weights yet: finish it with `quotorch train --resume`")
 
@@ -166,7 +174,7 @@ def load(run: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> 
                     pretrained=architecture.pretrained,
                     download=False,
                 )
-            model = Embedder(architecture, backbone, description.text)
+            model = Embedder(architecture, backbone, description.text, folder.columns().features)
         model.load_state_dict(weights)
     except UserError:
         raise

@@ -14,7 +14,7 @@ from torch import Tensor
 from quotorch._errors import UserError
 from quotorch._machine import choose_machine
 from quotorch.data import Samples, read_samples
-from quotorch.data.memory import samples_in_order
+from quotorch.data.memory import by_column_names, samples_in_order
 from quotorch.data.reading import TABLE_SUFFIXES
 from quotorch.data.samples import GUESSED, Columns, tidy
 from quotorch.data.sheets import open_sheet
@@ -74,7 +74,7 @@ class OpenRun:
         `usual_ids` is the column to take ids from, if a table has it and none is named.
         """
         if not isinstance(data, str | os.PathLike):
-            return _in_memory(data, labelled, labels)
+            return _in_memory(data, labelled, labels, self.run.columns().features)
         path = Path(data).expanduser()
         stored = read_index(path) if is_index(path) else None
         if stored is not None and self._is_ours(stored, path):
@@ -190,7 +190,7 @@ class OpenRun:
         return True
 
 
-def _in_memory(data: Data, labelled: bool, labels: Location | None) -> Samples:
+def _in_memory(data: Data, labelled: bool, labels: Location | None, trained_on: tuple[str, ...]) -> Samples:
     if labels is not None:
         raise UserError("labels= names the file that goes with an .npy: for data in memory, give (X, y)")
     is_pair = (
@@ -198,7 +198,8 @@ def _in_memory(data: Data, labelled: bool, labels: Location | None) -> Samples:
     )
     if (is_pair and len(data) not in (2, 3)) or (labelled and (not is_pair or data[1] is None)):
         raise UserError("give a path, or the samples and their labels as (X, y) or (X, y, ids)")
-    return samples_in_order(*data) if is_pair else samples_in_order(data)
+    inputs, *rest = data if is_pair else (data,)
+    return samples_in_order(by_column_names(inputs, trained_on), *rest)
 
 
 def _has_column(table: Path, name: str) -> bool:

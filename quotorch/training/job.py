@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import html
+import multiprocessing
 import os
+import random
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from quotorch.runs.report import render_report
 from quotorch.training.assessment import Outcome
 from quotorch.training.by_learner import train_by_learner
 from quotorch.training.by_steps import train_by_steps
+from quotorch.training.custom_loss import WatchedFunction
 from quotorch.training.methods.base import CUSTOM, Loss
 from quotorch.training.options import as_typed, flag
 from quotorch.training.plan import make_plan
@@ -69,6 +72,8 @@ def train(
     if isinstance(loss, type):
         raise UserError(f"loss is the class {loss.__name__}: give an instance, such as {loss.__name__}()")
     custom = loss if callable(loss) else None
+    if custom is not None and not isinstance(custom, torch.nn.Module):
+        custom = WatchedFunction(custom)
     given = Settings.of({**settings, "loss": loss if custom is None else CUSTOM})
     machine = choose_machine(device, precision, workers, progress=progress)
     summary = train_run(
@@ -101,6 +106,7 @@ def train_run(
     watch: Watch = lambda _: None,
 ) -> Summary:
     with (
+        _process_left_as_it_was(),
         joining_ranks(alone) as machine,
         machine.own_random_state(),
         torch.enable_grad(),
@@ -112,7 +118,7 @@ def train_run(
         if stored is not None:
             run.check_same_data(stored.data_fingerprint, given.for_method().arranged(samples).paired())
             if machine.on_first(run.state) == "finished":
-                return machine.on_first(run.summary)
+                return machine.on_first(run.checked_summary)
         elif resume:
             warnings.warn(f"{run.folder} has nothing to resume, so training starts anew", stacklevel=2)
         if given.loss == CUSTOM and custom is None:
@@ -132,7 +138,7 @@ def train_run(
             elif run.state() == "finished":
                 _resumed(now, asked, run)
                 run.check_same_data(now.data_fingerprint, plan.samples)
-                return run.summary()
+                return run.checked_summary()
             elif now != stored:
                 raise UserError(f"another process has just written into {run.folder}: repeat the command")
             return None
@@ -148,6 +154,17 @@ def train_run(
         )
         machine.on_first(lambda: _save(task, outcome, run))
         return outcome.summary
+
+
+@contextlib.contextmanager
+def _process_left_as_it_was() -> Iterator[None]:
+    """Libraries draw random numbers as they are imported, and tqdm and loaders fix how processes start."""
+    state, method = random.getstate(), multiprocessing.get_start_method(allow_none=True)
+    try:
+        yield
+    finally:
+        random.setstate(state)
+        multiprocessing.set_start_method(method, force=True)
 
 
 def _resumed(stored: StoredPlan, given: Settings, run: Run) -> Settings:

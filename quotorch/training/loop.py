@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from quotorch._errors import UserError
+from quotorch.training.custom_loss import check_all_are_trained
 from quotorch.training.methods.base import Criterion, Loss
 
 
@@ -77,6 +78,7 @@ def train_epochs(
     """
     scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
     steps = len(batches)
+    strays: set[Tensor] = set()
     with tqdm(
         total=epochs * steps, initial=done * steps, desc=label, disable=label is None, unit="step"
     ) as bar:
@@ -87,8 +89,8 @@ def train_epochs(
             for batch in batches:
                 optimizer.zero_grad()
                 loss, embeddings = objective(*batch)
-                if not losses:
-                    _check_all_are_trained(loss, objective)
+                if not losses or (strays and len(losses) == 1):
+                    strays = check_all_are_trained(loss, objective, strays)
                 scaler.scale(loss).backward()
                 scaler.step(optimizer)
                 scaler.update()
@@ -101,22 +103,6 @@ def train_epochs(
             show = functools.partial(bar.set_postfix, {"loss": f"{mean_loss:.4f}"}, refresh=False)
             show()
             yield Epoch(number, mean_loss, time.perf_counter() - started, show)
-
-
-def _check_all_are_trained(loss: Tensor, objective: torch.nn.Module) -> None:
-    """A function can hide weights, such as a loss's proxies, from the optimizer. The graph shows them."""
-    known, seen, nodes = set(objective.parameters()), set(), [loss.grad_fn]
-    while nodes:
-        node = nodes.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-            weight = getattr(node, "variable", None)
-            if isinstance(weight, torch.nn.Parameter) and weight not in known:
-                raise UserError(
-                    f"the loss has weights of shape {tuple(weight.shape)} that would never be trained: "
-                    "give a torch module that holds them, or freeze them with requires_grad_(False)"
-                )
 
 
 def _check_health(epoch: int, loss: float, embeddings: Tensor) -> None:

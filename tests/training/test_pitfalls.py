@@ -1,6 +1,7 @@
 """Inputs and accidents that must give neither a wrong model in silence nor lost work."""
 
 import json
+import multiprocessing
 import random
 import shutil
 import warnings
@@ -14,6 +15,7 @@ from pytorch_metric_learning import losses, miners
 
 import quotorch as qt
 from quotorch.data import batches, read_samples
+from quotorch.data.memory import samples_in_memory
 from quotorch.training import job
 from tests.data_sets import QUICK, TINY_NET, command, refusal, report_of, weights, write_images
 
@@ -33,11 +35,16 @@ def test_an_absurd_cell_is_named(mark, rows, features):
     qt.train(features, "clean", **BRIEF)
     x[rows, 3] = mark
     np.savez("marked.npz", features=x, labels=y)
-    if rows == [17] or abs(mark) > 1e30:
-        assert "row 17 of the features" in refusal("train", "marked.npz", "--out", "run")
-        assert "row 17 of the features" in refusal("embed", "clean", "marked.npz")
-    else:  # it is just a column in other units
-        assert report_of("embed", "clean", "marked.npz")["samples"] == 300
+    assert "row 17 of the features" in refusal("train", "marked.npz", "--out", "run")
+    assert "row 17 of the features" in refusal("embed", "clean", "marked.npz")
+    with pytest.raises(ValueError, match="row 17 of the features"):
+        qt.load("clean").embed(x)
+
+
+def test_the_scale_of_the_features_changes_no_score(features):
+    x, y = np.load(features).values()
+    usual, *scaled = (qt.train((x * 2.0**power, y), f"run{power}", **BRIEF) for power in (0, 64, -70))
+    assert [one["scores"] for one in scaled] == [usual["scores"]] * 2
 
 
 def test_a_smaller_mark_is_warned_of(features):
@@ -72,6 +79,31 @@ def test_float_labels_that_may_have_merged_are_refused(labels, features):
     assert "too large" in refusal("train", "big.npz", "--out", "run")
 
 
+def test_labels_that_are_objects_are_read_as_an_array_of_them_is():
+    def labels(*values):
+        return samples_in_memory((np.eye(len(values)), pd.Series(values, dtype=object))).labels
+
+    assert labels(1, 1.0, np.float32(1), 2**60, "a") == ["1", "1", "1", str(2**60), "a"]
+    assert labels(0.5, 1) == ["0.5", "1"]
+    with pytest.raises(ValueError, match="too large"):
+        labels("a", 2.0**53)
+
+
+def test_a_data_frames_columns_are_found_by_name(features):
+    x, y = np.load(features).values()
+    frame = pd.DataFrame(x).add_prefix("c")
+    qt.train((frame, y), "run", **BRIEF)
+    model, other = qt.load("run"), frame[frame.columns[::-1]].assign(note="text")
+    for same in (other, pd.DataFrame(x), x.astype(">f4"), x.astype(np.longdouble)):
+        assert torch.equal(model.embed(same), model.embed(x))
+    by_name, by_place = (
+        qt.search.evaluate("run", (one[10:], y[10:]), clustering=False, progress=False) for one in (other, x)
+    )
+    assert by_name == by_place
+    with pytest.raises(ValueError, match="trained on: c3"):
+        model.embed(other.drop(columns="c3"))
+
+
 def test_a_pandas_index_is_no_position(features):
     qt.train(features, "run", **BRIEF)
     model, (x, y) = qt.load("run"), np.load(features).values()
@@ -94,6 +126,20 @@ def test_weights_that_a_function_hides_are_refused_and_a_module_trains_them(feat
     before = proxies.proxies.detach().clone()
     qt.train(features, "run", loss=proxies, **BRIEF)
     assert not torch.equal(proxies.proxies, before)
+
+
+def test_a_plain_tensor_of_weights_is_refused_and_a_hidden_memory_is_warned_of(features):
+    proxies, memory = torch.randn(30, 8, requires_grad=True), losses.CrossBatchMemory(losses.NCALoss(), 8)
+    with pytest.raises(ValueError, match=r"shape \(30, 8\) that would never be trained"):
+        qt.train(
+            features, "run", loss=lambda x, y: torch.nn.functional.cross_entropy(x @ proxies.T, y), **BRIEF
+        )
+    with pytest.warns(
+        UserWarning, match="CrossBatchMemory, whose memory"
+    ):  # and a step's own leaf is no weight
+        qt.train(
+            features, "run", loss=lambda x, y: memory(x, y) * torch.ones((), requires_grad=True), **BRIEF
+        )
 
 
 def test_a_memory_of_batches_starts_empty_for_the_refit_and_resumes_as_it_was(features, monkeypatch):
@@ -127,6 +173,12 @@ def test_a_run_that_another_process_finishes_meanwhile_is_left_alone(features, m
 
     monkeypatch.setattr(job, "make_plan", overtaken)
     assert qt.train(features, "run", resume=True) == json.loads(Path("run/scores.json").read_text())
+
+
+def test_resuming_a_finished_run_names_damaged_weights(features):
+    qt.train(features, "run", **BRIEF)
+    Path("run/model.safetensors").write_bytes(Path("run/model.safetensors").read_bytes()[:-9])
+    assert "model.safetensors is damaged" in refusal("train", features, "--out", "run", "--resume")
 
 
 def test_a_report_that_fails_costs_only_the_report(features, monkeypatch):
@@ -168,6 +220,17 @@ def test_no_global_state_is_changed(features, monkeypatch):
     before = state()
     work("second")
     assert state() == before
+
+
+def test_what_libraries_do_on_their_first_use_is_undone(features, monkeypatch):
+    monkeypatch.setattr(job, "render_report", lambda *_: str((random.random(), multiprocessing.RLock())))
+    state, method = random.getstate(), multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(None, force=True)
+    try:
+        qt.train(features, "run", **BRIEF)
+        assert (random.getstate(), multiprocessing.get_start_method(allow_none=True)) == (state, None)
+    finally:
+        multiprocessing.set_start_method(method, force=True)
 
 
 def test_where_processes_are_spawned_threads_load_the_same_batches(features, monkeypatch):
