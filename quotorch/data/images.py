@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-from tqdm import tqdm
 
 from quotorch._errors import UserError
+from quotorch._progress import Progress
 from quotorch.data.decoding import DOUBT, open_image
 from quotorch.data.samples import some_of
 
@@ -34,7 +34,7 @@ def check_images(paths: Sequence[str], *, progress: bool) -> set[str]:
 
     with (
         ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool,
-        tqdm(
+        Progress(
             total=len(paths), desc="checking", unit="image", disable=not progress, delay=2, leave=False
         ) as bar,
     ):

@@ -9,9 +9,9 @@ import math
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from quotorch._precision import no_autocast
+from quotorch._progress import Progress
 
 _QUERIES_AT_ONCE = 1024
 _BLOCK_SCORES = 2**19  # a block stays in the processor's cache
@@ -50,7 +50,9 @@ class ExactSearch:
         distances, rows = torch.empty(len(queries), count).double(), torch.empty(len(queries), count).long()
         with (
             no_autocast(queries.device),
-            tqdm(total=len(queries), desc="searching", unit="query", disable=not progress, delay=1) as bar,
+            Progress(
+                total=len(queries), desc="searching", unit="query", disable=not progress, delay=1
+            ) as bar,
         ):
             for some in torch.arange(len(queries)).split(max(1, min(_QUERIES_AT_ONCE, 2**20 // count))):
                 runs = self._best_runs(queries[some], count + _SPARE_RUNS, run, _part(apart, some), beyond)

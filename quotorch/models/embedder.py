@@ -11,7 +11,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from quotorch._errors import UserError
-from quotorch.data.decoding import upright_rgb
+from quotorch.data.decoding import DOUBT, upright_rgb
+from quotorch.data.images import warn_of_doubts
 from quotorch.data.memory import by_column_names
 from quotorch.data.samples import tidy
 from quotorch.metric.outliers import check_magnitudes, unit_length
@@ -172,7 +173,9 @@ class Embedder(nn.Module):
                 "`embed` takes paths or PIL images: for a tensor of pixels, call the model itself"
             )
         steps = self.backbone.preprocessing
-        images = (
+        images = [
             upright_rgb(one) if isinstance(one, Image.Image) else steps.open(os.fspath(one)) for one in inputs
-        )
+        ]
+        names = (str(getattr(one, "filename", "") or one) for one in inputs)
+        warn_of_doubts({name: image.info.get(DOUBT) for name, image in zip(names, images, strict=True)})
         return torch.stack([steps.centered(image) for image in images]) / 255

@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from quotorch._errors import UserError
 from quotorch._machine import Machine
+from quotorch._progress import Progress
 from quotorch.data import Samples
 from quotorch.metric.outliers import check_magnitudes
 from quotorch.models.embedder import Embedder
@@ -45,7 +45,7 @@ def features_for(model: Embedder, samples: Samples, machine: Machine) -> Tensor:
 @torch.no_grad()
 def embed_features(model: Embedder, features: Tensor, machine: Machine) -> Tensor:
     embeddings = torch.empty(len(features), model.architecture.dim)
-    with tqdm(
+    with Progress(
         total=len(features), desc="embedding", unit="row", disable=not machine.progress, delay=1
     ) as bar:
         for target, part in zip(embeddings.split(_ROWS_AT_ONCE), features.split(_ROWS_AT_ONCE), strict=True):

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
-from tqdm import tqdm
 
+from quotorch._progress import Progress
 from quotorch.evaluation._nearest import ExactSearch
 from quotorch.metric.projection import Fitter, Recipe
 
@@ -59,7 +59,7 @@ def doubted_labels(features: Tensor, codes: Tensor, *, progress: bool) -> list[D
         return []
     folds = [
         _judged(features, codes, parts == fold)
-        for fold in tqdm(
+        for fold in Progress(
             parts.unique().tolist(), desc="judging labels", unit="fold", disable=not progress, delay=1
         )
     ]

@@ -158,7 +158,7 @@ def train_run(
 
 @contextlib.contextmanager
 def _process_left_as_it_was() -> Iterator[None]:
-    """Libraries draw random numbers as they are imported, and tqdm and loaders fix how processes start."""
+    """Libraries draw random numbers as they are imported, and loaders fix how processes start."""
     state, method = random.getstate(), multiprocessing.get_start_method(allow_none=True)
     try:
         yield

@@ -11,9 +11,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import tqdm
+from PIL import Image
 from pytorch_metric_learning import losses, miners
 
 import quotorch as qt
+from quotorch._progress import Progress
 from quotorch.data import batches, read_samples
 from quotorch.data.memory import samples_in_memory
 from quotorch.training import job
@@ -231,6 +234,19 @@ def test_what_libraries_do_on_their_first_use_is_undone(features, monkeypatch):
         assert (random.getstate(), multiprocessing.get_start_method(allow_none=True)) == (state, None)
     finally:
         multiprocessing.set_start_method(method, force=True)
+
+
+def test_a_progress_bar_leaves_the_start_method_open(monkeypatch):
+    monkeypatch.delattr(tqdm.tqdm, "_lock", raising=False)  # as in a program that has drawn no bar yet
+    monkeypatch.setattr(tqdm.std.TqdmDefaultWriteLock, "create_mp_lock", None)
+    assert list(Progress(range(2))) == [0, 1]
+
+
+def test_embed_names_a_doubtful_image(features):
+    qt.train(write_images(Path("photos")), "run", backbone="convnet", image_size=16, **BRIEF)
+    Image.fromarray(np.arange(256, dtype=np.uint16).reshape(16, 16)).save("deep.png")
+    with pytest.warns(UserWarning, match=r"deep\.png"):
+        qt.load("run").embed(["deep.png"])
 
 
 def test_where_processes_are_spawned_threads_load_the_same_batches(features, monkeypatch):

@@ -8,10 +8,10 @@ from typing import Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from quotorch._checks import check_choice, check_count, check_positive
 from quotorch._precision import no_autocast
+from quotorch._progress import Progress
 from quotorch.optim._solve.conjugate_gradients import ConjugateGradients
 from quotorch.optim._solve.lbfgs import LBFGS
 from quotorch.optim._solve.problem import Iterate, Problem
@@ -79,7 +79,7 @@ def minimize(
         "cg": ConjugateGradients,
         "trust-region": lambda: TrustRegion(tolerance),
     }
-    with _solving(problem), tqdm(total=max_iterations, desc=method, disable=not progress) as bar:
+    with _solving(problem), Progress(total=max_iterations, desc=method, disable=not progress) as bar:
         run = _Run(problem, solvers[method])
         status = None
         while status is None and run.at.gradient_norm > tolerance:

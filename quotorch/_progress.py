@@ -1,0 +1,11 @@
+"""The progress bar."""
+
+from tqdm.auto import tqdm
+from tqdm.std import TqdmDefaultWriteLock
+
+
+class Progress(tqdm):
+    """tqdm's bar, without its lock between processes. Making one would fix how the program starts them."""
+
+
+Progress.set_lock(TqdmDefaultWriteLock.th_lock)  # type: ignore[attr-defined]
