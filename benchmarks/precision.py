@@ -12,6 +12,7 @@ import click
 import geoopt
 import numpy as np
 import torch
+from scipy.linalg import hadamard
 from torch.nn.functional import cross_entropy, normalize
 from torchvision.datasets import MNIST
 
@@ -68,17 +69,22 @@ def training(data):
 
 def drift(_):
     """10,000 steps, whose rate goes up and down between 1e-4 and 1."""
-    for n, p in [(256, 32), (64, 64)]:
+    for name in ("random", "Hadamard"):
         for kind in ("changing", "constant"):
             torch.manual_seed(0)
-            (point, optimizer, _), worst = _ours(qt.manifolds.Stiefel().random(n, p).data, "mixed"), 0.0
+            start = (
+                qt.manifolds.Stiefel().random(256, 128).data
+                if name == "random"
+                else torch.tensor(hadamard(256)) / 16
+            )
+            (point, optimizer, _), worst = _ours(start, "mixed"), 0.0
             for step in range(10_000):
                 if kind == "changing" or step % 500 == 0:
-                    point.grad = torch.randn(n, p) / n**0.5
+                    point.grad = torch.randn(start.shape) / 16
                 optimizer.param_groups[0]["lr"] = 10 ** (-2 - 2 * np.cos(step / 300))
                 optimizer.step()
                 worst = max(worst, _drift(point))
-            print(f"| {n}×{p} | {kind} gradients | {worst:.1e} |", flush=True)
+            print(f"| {name} | {kind} gradients | {worst:.1e} |", flush=True)
 
 
 def features(data):
@@ -96,7 +102,7 @@ def features(data):
 @click.argument("table", type=click.Choice(["training", "drift", "features"]))
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 def main(table, data):
-    _mixed.has_fast_bfloat16, _mixed.LEAST_WORK = lambda: True, 0
+    _mixed.has_fast_bfloat16 = lambda: True
     {"training": training, "drift": drift, "features": features}[table](data)
 
 

@@ -4,8 +4,8 @@ from tqdm.auto import tqdm
 from tqdm.std import TqdmDefaultWriteLock
 
 
-class Progress(tqdm):
+class Bar(tqdm):
     """tqdm's bar, without its lock between processes. Making one would fix how the program starts them."""
 
 
-Progress.set_lock(TqdmDefaultWriteLock.th_lock)  # type: ignore[attr-defined]
+Bar.set_lock(TqdmDefaultWriteLock.th_lock)  # type: ignore[attr-defined]

@@ -59,10 +59,10 @@ class _Commands(click.Group):
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    from quotorch._progress import Progress  # it prints around the progress bars
+    from quotorch._progress import Bar  # it prints around the progress bars
 
     if is_first_rank():
-        Progress.write(f"Warning: {_one_line(message)}", file=sys.stderr)
+        Bar.write(f"Warning: {_one_line(message)}", file=sys.stderr)
         sys.stderr.flush()
 
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from quotorch._errors import UserError
-from quotorch._progress import Progress
+from quotorch._progress import Bar
 from quotorch.data.decoding import DOUBT, open_image
 from quotorch.data.samples import some_of
 
@@ -34,7 +34,7 @@ def check_images(paths: Sequence[str], *, progress: bool) -> set[str]:
 
     with (
         ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool,
-        Progress(
+        Bar(
             total=len(paths), desc="checking", unit="image", disable=not progress, delay=2, leave=False
         ) as bar,
     ):

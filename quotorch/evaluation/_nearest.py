@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quotorch._precision import no_autocast
-from quotorch._progress import Progress
+from quotorch._progress import Bar
 
 _QUERIES_AT_ONCE = 1024
 _BLOCK_SCORES = 2**19  # a block stays in the processor's cache
@@ -50,9 +50,7 @@ class ExactSearch:
         distances, rows = torch.empty(len(queries), count).double(), torch.empty(len(queries), count).long()
         with (
             no_autocast(queries.device),
-            Progress(
-                total=len(queries), desc="searching", unit="query", disable=not progress, delay=1
-            ) as bar,
+            Bar(total=len(queries), desc="searching", unit="query", disable=not progress, delay=1) as bar,
         ):
             for some in torch.arange(len(queries)).split(max(1, min(_QUERIES_AT_ONCE, 2**20 // count))):
                 runs = self._best_runs(queries[some], count + _SPARE_RUNS, run, _part(apart, some), beyond)

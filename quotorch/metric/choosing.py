@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quotorch._progress import Progress
+from quotorch._progress import Bar
 from quotorch.evaluation._retrieval import first_misses, score_queries
 from quotorch.metric.projection import Fitter, Projection, Recipe
 from quotorch.metric.splits import some_rows, split
@@ -96,7 +96,7 @@ class Search:
     def fit(self, rows: Tensor, recipe: Recipe, label: str) -> Projection:
         """The map of these rows under a recipe. `label` names its progress bar."""
         shown = self.progress and recipe.pull is not None
-        with Progress(total=self.iterations, desc=label, unit="step", disable=not shown) as bar:
+        with Bar(total=self.iterations, desc=label, unit="step", disable=not shown) as bar:
 
             def count(_: object) -> None:
                 bar.update()
@@ -111,7 +111,7 @@ class Search:
         starts, trials = self._closed_forms(some), list[Trial]()
         large = len(rows) > 2 * _FIRST_ROWS
         most = len(starts) + _MOST_REFINEMENTS + _MOST_RETRIALS * large
-        with Progress(total=most, desc="choosing", unit="trial", disable=not self.progress) as bar:
+        with Bar(total=most, desc="choosing", unit="trial", disable=not self.progress) as bar:
 
             def record(trial: Trial) -> None:
                 trials.append(trial)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quotorch._errors import UserError
 from quotorch._machine import Machine
-from quotorch._progress import Progress
+from quotorch._progress import Bar
 from quotorch.data.batches import image_batches
 from quotorch.data.decoding import is_deep_png
 from quotorch.data.images import check_images
@@ -74,7 +74,7 @@ def _cached(backbone: Backbone, paths: Sequence[str], machine: Machine, mirrored
                 keys = [key + b" doubted" * (path in doubted) for key, path in zip(keys, paths, strict=True)]
                 table, missing = cache.look_up(keys, table.shape[1])
         new = [paths[row] for row in missing]
-        with Progress(
+        with Bar(
             total=len(new),
             desc="mirrored" if mirrored else "features",
             unit="image",

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from quotorch._errors import UserError
-from quotorch._progress import Progress
+from quotorch._progress import Bar
 from quotorch.models import cache
 
 _PROBE = "A sentence whose features tell one model from another."
@@ -41,9 +41,7 @@ class TextEncoder:
         with cache.opened(_digest(self.name)) as stored:
             table, missing = stored.look_up(keys, len(probe))
             missing.sort(key=lambda row: len(texts[row]))  # texts of one length need no padding
-            with Progress(
-                total=len(missing), desc="features", unit="text", disable=not progress, delay=1
-            ) as bar:
+            with Bar(total=len(missing), desc="features", unit="text", disable=not progress, delay=1) as bar:
                 for start in range(0, len(missing), _TEXTS_AT_ONCE):
                     rows = missing[start : start + _TEXTS_AT_ONCE]
                     table[rows] = _encoded(self.name, [texts[row] for row in rows], device)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from quotorch._errors import UserError
 from quotorch._machine import Machine
-from quotorch._progress import Progress
+from quotorch._progress import Bar
 from quotorch.data import Samples
 from quotorch.metric.outliers import check_magnitudes
 from quotorch.models.embedder import Embedder
@@ -45,9 +45,7 @@ def features_for(model: Embedder, samples: Samples, machine: Machine) -> Tensor:
 @torch.no_grad()
 def embed_features(model: Embedder, features: Tensor, machine: Machine) -> Tensor:
     embeddings = torch.empty(len(features), model.architecture.dim)
-    with Progress(
-        total=len(features), desc="embedding", unit="row", disable=not machine.progress, delay=1
-    ) as bar:
+    with Bar(total=len(features), desc="embedding", unit="row", disable=not machine.progress, delay=1) as bar:
         for target, part in zip(embeddings.split(_ROWS_AT_ONCE), features.split(_ROWS_AT_ONCE), strict=True):
             target.copy_(model.head(part.to(machine.device)))
             bar.update(len(part))

@@ -14,7 +14,7 @@ from torch import Tensor
 from quotorch import evaluation
 from quotorch._checks import check_count
 from quotorch._errors import UserError
-from quotorch._progress import Progress
+from quotorch._progress import Bar
 from quotorch.data import Samples
 from quotorch.data.groups import in_groups
 from quotorch.data.notes import in_role
@@ -73,7 +73,7 @@ def evaluate(
     if raw is not None:
         spaces.append((unit_length(raw[0]), None if raw[1] is None else unit_length(raw[1])))
     scored, tables = [], []
-    with Progress(
+    with Bar(
         total=len(spaces) * (1 + clustering), desc="scoring", disable=not opened.machine.progress, delay=1
     ) as bar:
         for space in spaces:

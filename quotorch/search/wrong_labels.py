@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from quotorch._progress import Progress
+from quotorch._progress import Bar
 from quotorch.evaluation._nearest import ExactSearch
 from quotorch.metric.projection import Fitter, Recipe
 
@@ -59,7 +59,7 @@ def doubted_labels(features: Tensor, codes: Tensor, *, progress: bool) -> list[D
         return []
     folds = [
         _judged(features, codes, parts == fold)
-        for fold in Progress(
+        for fold in Bar(
             parts.unique().tolist(), desc="judging labels", unit="fold", disable=not progress, delay=1
         )
     ]

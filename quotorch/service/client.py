@@ -17,7 +17,7 @@ import httpx
 from pydantic import BaseModel, RootModel
 
 from quotorch._errors import UserError
-from quotorch._progress import Progress
+from quotorch._progress import Bar
 from quotorch.data import Samples
 from quotorch.data.images import check_images
 from quotorch.models.names import DINO, MINILM
@@ -172,7 +172,7 @@ def _submit(server: Server, samples: Samples, given: Settings, progress: bool) -
     with tempfile.TemporaryFile() as file:
         pack(samples, file)
         at_most(limits.upload_mb, math.ceil(file.tell() / MEGABYTE), "the upload in MB")
-        with Progress.wrapattr(
+        with Bar.wrapattr(
             file, "read", total=file.tell(), desc="uploading and checking", delay=1, disable=not progress
         ) as counted:
             form = {"files": {"data": ("data", counted)}, "data": {"settings": json.dumps(given.as_dict())}}
@@ -198,7 +198,7 @@ def _states(server: Server, job: str) -> Iterator[Job]:
 def _follow(server: Server, job: str, given: Settings, progress: bool) -> None:
     """Wait until the job has finished, and pass on its warnings."""
     warned = 0
-    with Progress(desc=f"job {job}", unit="epoch", disable=not progress) as bar:
+    with Bar(desc=f"job {job}", unit="epoch", disable=not progress) as bar:
         for now in _states(server, job):
             for name, value in given.as_dict().items():
                 if now.settings.get(name) != value:
@@ -217,7 +217,7 @@ def _follow(server: Server, job: str, given: Settings, progress: bool) -> None:
                 )
 
 
-def _show(job: Job, bar: Progress) -> None:
+def _show(job: Job, bar: Bar) -> None:
     stage = job.progress.stage if job.progress else "preparing"
     bar.set_description(f"job {job.id}, {stage if job.state == 'running' else job.state}", refresh=False)
     if job.progress:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from quotorch._errors import UserError
-from quotorch._progress import Progress
+from quotorch._progress import Bar
 from quotorch.training.custom_loss import check_all_are_trained
 from quotorch.training.methods.base import Criterion, Loss
 
@@ -79,7 +79,7 @@ def train_epochs(
     scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
     steps = len(batches)
     strays: set[Tensor] = set()
-    with Progress(
+    with Bar(
         total=epochs * steps, initial=done * steps, desc=label, disable=label is None, unit="step"
     ) as bar:
         for number in range(done + 1, epochs + 1):

@@ -16,7 +16,7 @@ from PIL import Image
 from pytorch_metric_learning import losses, miners
 
 import quotorch as qt
-from quotorch._progress import Progress
+from quotorch._progress import Bar
 from quotorch.data import batches, read_samples
 from quotorch.data.memory import samples_in_memory
 from quotorch.training import job
@@ -239,7 +239,7 @@ def test_what_libraries_do_on_their_first_use_is_undone(features, monkeypatch):
 def test_a_progress_bar_leaves_the_start_method_open(monkeypatch):
     monkeypatch.delattr(tqdm.tqdm, "_lock", raising=False)  # as in a program that has drawn no bar yet
     monkeypatch.setattr(tqdm.std.TqdmDefaultWriteLock, "create_mp_lock", None)
-    assert list(Progress(range(2))) == [0, 1]
+    assert list(Bar(range(2))) == [0, 1]
 
 
 def test_embed_names_a_doubtful_image(features):

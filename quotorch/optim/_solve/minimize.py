@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quotorch._checks import check_choice, check_count, check_positive
 from quotorch._precision import no_autocast
-from quotorch._progress import Progress
+from quotorch._progress import Bar
 from quotorch.optim._solve.conjugate_gradients import ConjugateGradients
 from quotorch.optim._solve.lbfgs import LBFGS
 from quotorch.optim._solve.problem import Iterate, Problem
@@ -79,7 +79,7 @@ def minimize(
         "cg": ConjugateGradients,
         "trust-region": lambda: TrustRegion(tolerance),
     }
-    with _solving(problem), Progress(total=max_iterations, desc=method, disable=not progress) as bar:
+    with _solving(problem), Bar(total=max_iterations, desc=method, disable=not progress) as bar:
         run = _Run(problem, solvers[method])
         status = None
         while status is None and run.at.gradient_norm > tolerance:
