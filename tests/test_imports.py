@@ -1,9 +1,11 @@
 """What is loaded when, and the import paths that users' programs and pickles name."""
 
 import pickle
+import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -29,6 +31,26 @@ Settings.of({"method": "episodic", "ways": 3}).for_method()
 print({"torch", "numpy", "sklearn", "matplotlib", "PIL", "fastapi"} & set(sys.modules))
 """
     assert printed(script) == "set()"
+
+
+@pytest.mark.slow
+def test_a_search_with_the_learners_model_starts_without_geoopt(features):
+    qt.train(features, "run", dim=4, progress=False)
+    script = f"""
+import sys
+from quotorch.cli import main
+main(["search", "run", "{features.name}", "{features.name}", "--quiet"], standalone_mode=False)
+print({{"geoopt", "sklearn"}} & set(sys.modules))
+"""
+    assert printed(script) == "set()"
+
+
+def test_an_open_index_reads_its_run_no_more(features):
+    qt.train(features, "run", **QUICK | {"epochs": 1})
+    index = qt.search.Index("run", features, progress=False)
+    shutil.rmtree("run")
+    (found,) = index.search(np.load(features)["features"][7], k=1)
+    assert found["matches"][0]["id"] == "7"
 
 
 @pytest.mark.slow

@@ -38,9 +38,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            warnings.filterwarnings(
-                "ignore", "Image size .* decompression bomb"
-            )  # we have a limit of our own
+            warnings.filterwarnings("ignore", "Image size .* decompression bomb")  # we have our own limit
             try:
                 return super().invoke(ctx)
             except BrokenPipeError:

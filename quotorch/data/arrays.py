@@ -17,6 +17,10 @@ _FEATURES = ("features", "embeddings", "x", "data", "arr_0")
 _LABELS = ("labels", "y", "targets", "target", "arr_1")
 
 
+class _DamageError(UserError):
+    """The file itself is spoilt, so none of it can be trusted."""
+
+
 def read_arrays(path: Path, labelled: bool) -> Samples:
     features, labels, names, groups = _load(path, _FEATURES, _LABELS, ("paths",), ("groups",))
     if features is None or (labels is None and labelled):
@@ -38,9 +42,9 @@ def read_ids(path: Path, count: int) -> dict[str, list[str]]:
     try:
         (ids,) = _load(path, ("ids", "id"))
         return {} if ids is None else {"id": as_texts(ids, count, f"ids in {path}")}
+    except _DamageError:
+        raise
     except UserError as error:
-        if " is damaged" in str(error):
-            raise
         warnings.warn(f"the rows are numbered, as their ids can't be read: {error}", stacklevel=1)
         return {}
 
@@ -73,13 +77,13 @@ def naming_damage(path: Path) -> Iterator[None]:
     except (UserError, FileNotFoundError, PermissionError):
         raise
     except MemoryError as error:
-        raise UserError(f"{path} is damaged, or too large for the memory: {error}") from error
+        raise _DamageError(f"{path} is damaged, or too large for the memory: {error}") from error
     except Exception as error:  # zipfile, its decompressors and NumPy's parser of headers raise many kinds
         if "allow_pickle" in str(error):
             raise UserError(
                 f"{path} holds pickled objects, which are never loaded: save them with .astype(str)"
             ) from error
-        raise UserError(f"{path} is damaged: {error}") from error
+        raise _DamageError(f"{path} is damaged: {error}") from error
 
 
 @contextlib.contextmanager

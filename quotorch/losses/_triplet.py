@@ -97,9 +97,8 @@ class TripletLoss(torch.nn.Module):
 
     def _mine(self, positive: Tensor, negative: Tensor) -> _Counts:
         if self.mining in ("all", "semihard-all"):
-            compares = (
-                positive.shape[1] <= _FEW_POSITIVES and not function_transform_is_active()
-            )  # it needs `out=`
+            # Comparing needs `out=`, which torch.func lacks.
+            compares = positive.shape[1] <= _FEW_POSITIVES and not function_transform_is_active()
             count = _count_by_comparing if compares else _count_by_searching
             per_positive, per_negative = count(positive, negative, self.margin, self.mining != "all")
             if self.mining == "all":

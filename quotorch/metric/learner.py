@@ -15,11 +15,11 @@ from torch import Tensor
 
 from quotorch._checks import check_count
 from quotorch._labels import in_numeric_order
+from quotorch._magnitudes import check_magnitudes, unit_length
 from quotorch._precision import no_autocast
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
 from quotorch.metric.choosing import USUAL_ITERATIONS, Search
-from quotorch.metric.outliers import check_magnitudes, unit_length
 from quotorch.metric.projection import Projection, ProjectionLayer, Recipe
 from quotorch.metric.sentences import append_projection
 from quotorch.metric.splits import Split, split, without_copies

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from quotorch._errors import UserError
 from quotorch.data.images import Preprocessing
-from quotorch.models.names import DINO, SCRATCH
+from quotorch.models.names import DINO, LEAST_IMAGE_SIZE, SCRATCH
 
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
@@ -104,7 +104,7 @@ def backbone_shape(name: str, size: int | None) -> tuple[int, Preprocessing]:
 def _convnet(size: int) -> tuple[nn.Module, Preprocessing]:
     from quotorch.nn import ConvNet4
 
-    if size < 16:
+    if size < LEAST_IMAGE_SIZE[SCRATCH]:
         raise UserError(f"--image-size is {size}: {SCRATCH} pools four times, so give at least 16")
     # The last layer centres the features, as the data's mean does a pretrained backbone's.
     network = nn.Sequential(ConvNet4(channels=3), nn.BatchNorm1d(64 * (size // 16) ** 2, affine=False))
@@ -120,7 +120,7 @@ def _from_timm(name: str, pretrained: bool, size: int | None) -> tuple[nn.Module
         ) from error
     if name == DINO:
         size = size or 224
-        if size < 14:
+        if size < LEAST_IMAGE_SIZE[DINO]:
             raise UserError(f"--image-size is {size}: {DINO} has patches of 14 pixels, so give at least that")
         network = timm.create_model("vit_small_patch14_dinov2", num_classes=0, img_size=size)
         if pretrained:

@@ -11,11 +11,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from quotorch._errors import UserError
+from quotorch._magnitudes import check_magnitudes, unit_length
 from quotorch.data.decoding import DOUBT, upright_rgb
 from quotorch.data.images import warn_of_doubts
 from quotorch.data.memory import by_column_names
 from quotorch.data.samples import tidy
-from quotorch.metric.outliers import check_magnitudes, unit_length
 from quotorch.models.backbones import Backbone
 from quotorch.models.text import TextEncoder
 

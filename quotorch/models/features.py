@@ -12,7 +12,7 @@ from quotorch._errors import UserError
 from quotorch._machine import Machine
 from quotorch._progress import Bar
 from quotorch.data.batches import image_batches
-from quotorch.data.decoding import is_deep_png
+from quotorch.data.image_bytes import is_deep_png
 from quotorch.data.images import check_images
 from quotorch.models.backbones import Backbone
 from quotorch.models.cache import digest_of, opened

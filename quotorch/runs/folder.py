@@ -11,7 +11,6 @@ import torch
 
 from quotorch._errors import UserError
 from quotorch.data import Samples
-from quotorch.data.samples import Columns
 from quotorch.models.backbones import rebuild_backbone
 from quotorch.models.embedder import Embedder
 from quotorch.runs import storage
@@ -115,11 +114,6 @@ class Run:
             raise self.lacks_weights()
         raise UserError(f"{self.folder} is no run: it has no run.json. `quotorch train` makes one")
 
-    def columns(self) -> Columns:
-        """The columns of the table that it was trained on, which other tables are likely to have too."""
-        description = self.describe()
-        return description.columns or Columns.named_in(description.settings)
-
     def summary(self) -> Summary:
         return self._read(self.scores, Summary)
 
@@ -174,7 +168,7 @@ def load(run: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> 
                     pretrained=architecture.pretrained,
                     download=False,
                 )
-            model = Embedder(architecture, backbone, description.text, folder.columns().features)
+            model = Embedder(architecture, backbone, description.text, description.trained_columns().features)
         model.load_state_dict(weights)
     except UserError:
         raise

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationInfo, field_serializer, field_v
 from quotorch.data.images import Preprocessing
 from quotorch.data.samples import Columns, Samples
 from quotorch.models.embedder import Architecture, Embedder
-from quotorch.models.names import DINO, SCRATCH
+from quotorch.models.names import LEAST_IMAGE_SIZE
 from quotorch.models.text import TextEncoder
 
 FORMAT_VERSION = 1
@@ -39,7 +39,7 @@ class Description(StoredPlan):
     @classmethod
     def _is_possible(cls, steps: Preprocessing | None, info: ValidationInfo) -> Preprocessing | None:
         if steps is not None:
-            least = {SCRATCH: 16, DINO: 14}.get(getattr(info.data.get("architecture"), "backbone", ""), 1)
+            least = LEAST_IMAGE_SIZE.get(getattr(info.data.get("architecture"), "backbone", ""), 1)
             if steps.size < least or not 0 < steps.crop <= 1:
                 raise ValueError(f"size must be at least {least}, and crop above 0 and at most 1")
             numbers = (*steps.mean, *steps.std)
@@ -56,6 +56,10 @@ class Description(StoredPlan):
         if steps is None:
             return None
         return {name: getattr(steps, name) for name in first} | steps.later_fields()
+
+    def trained_columns(self) -> Columns:
+        """The columns of the table that it was trained on, which other tables are likely to have too."""
+        return self.columns or Columns.named_in(self.settings)
 
     @classmethod
     def of(

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from quotorch._errors import UserError
 from quotorch._machine import Machine
+from quotorch._magnitudes import check_magnitudes
 from quotorch._progress import Bar
 from quotorch.data import Samples
-from quotorch.metric.outliers import check_magnitudes
 from quotorch.models.embedder import Embedder
 from quotorch.models.features import features_of
 

@@ -51,6 +51,7 @@ class OpenRun:
         self.run, self.columns = Run(run), Columns.named_in(options)
         self.machine = choose_machine(**{name: options[name] for name in _MACHINE_OPTIONS if name in options})
         self.model = load(run, device=self.machine.device)
+        self.trained_on = self.run.describe().trained_columns()
         self.name = self.run.folder.resolve().name
 
     @functools.cached_property
@@ -74,7 +75,7 @@ class OpenRun:
         `usual_ids` is the column to take ids from, if a table has it and none is named.
         """
         if not isinstance(data, str | os.PathLike):
-            return _in_memory(data, labelled, labels, self.run.columns().features)
+            return _in_memory(data, labelled, labels, self.trained_on.features)
         path = Path(data).expanduser()
         stored = read_index(path) if is_index(path) else None
         if stored is not None and self._is_ours(stored, path):
@@ -87,7 +88,7 @@ class OpenRun:
             split=split,
             labelled=labelled,
             columns=self.columns if columns is None else columns,
-            trained_on=replace(self.run.columns(), id=usual_ids),
+            trained_on=replace(self.trained_on, id=usual_ids),
             labels=None if labels is None else Path(labels),
             with_notes=True,
         )

@@ -14,13 +14,13 @@ from torch import Tensor
 from quotorch import evaluation
 from quotorch._checks import check_count
 from quotorch._errors import UserError
+from quotorch._magnitudes import unit_length
 from quotorch._progress import Bar
 from quotorch.data import Samples
 from quotorch.data.groups import in_groups
 from quotorch.data.notes import in_role
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import QueryScores
-from quotorch.metric.outliers import unit_length
 from quotorch.runs.scores import Scores, as_stored, few_shot_scores
 from quotorch.search.opened import Data, Embedded, Location, OpenRun
 from quotorch.search.trial import Trial

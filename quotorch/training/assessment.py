@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quotorch._magnitudes import unit_length
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
-from quotorch.metric.outliers import unit_length
 from quotorch.metric.splits import MOST_SCORED, some_rows, split
 from quotorch.runs.calibration import Calibration
 from quotorch.runs.formats import Part, Pick, Summary

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from quotorch._errors import UserError
 from quotorch._labels import encode_labels
+from quotorch._magnitudes import check_magnitudes
 from quotorch.data import Samples
 from quotorch.data.holdout import TOO_LITTLE, Holdout, hold_out, without_lone_samples
 from quotorch.data.samples import some_of
-from quotorch.metric.outliers import check_magnitudes
 from quotorch.metric.splits import split, without_copies
 from quotorch.models.backbones import backbone_shape
 from quotorch.models.embedder import Architecture

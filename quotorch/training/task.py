@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from quotorch._machine import Machine
+from quotorch._magnitudes import unit_length
 from quotorch._precision import off_mps
 from quotorch.data import Samples
-from quotorch.metric.outliers import unit_length
 from quotorch.metric.splits import some_rows
 from quotorch.models.backbones import Backbone, build_backbone, rebuild_backbone
 from quotorch.models.embedder import Embedder
@@ -96,10 +96,8 @@ def prepare(plan: Plan, machine: Machine, custom_loss: Loss | None = None) -> Ta
         )
     machine.seed(s.seed)
     if plan.earlier is not None and plan.earlier.preprocessing is not None:
-        steps, width = (
-            dataclasses.replace(plan.earlier.preprocessing, mirror=False),
-            plan.architecture.features,
-        )
+        steps = dataclasses.replace(plan.earlier.preprocessing, mirror=False)
+        width = plan.architecture.features
         backbone = rebuild_backbone(s.backbone, width, steps, pretrained=s.pretrained, download=True)
     elif features is None:
         backbone = build_backbone(s.backbone, pretrained=s.pretrained, size=s.image_size)

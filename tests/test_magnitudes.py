@@ -7,7 +7,7 @@ import pytest
 import torch
 from sklearn.datasets import load_breast_cancer
 
-from quotorch.metric.outliers import check_magnitudes, unit_length
+from quotorch._magnitudes import check_magnitudes, unit_length
 
 
 @pytest.mark.parametrize("mark", [-999, -9999, 65535])
