@@ -57,5 +57,5 @@ def test_the_projected_gradient_is_refused_with_the_remedy():
 
 
 def test_the_scores_are_found_on_the_cpu():
-    x, labels = torch.randn(40, 6), torch.arange(40) % 4
+    x, labels = torch.randn(40, 6).sign(), torch.arange(40) % 4  # ties, which float64 settles
     assert qt.evaluation.retrieval(x.as_subclass(OnMPS), labels) == qt.evaluation.retrieval(x, labels)

@@ -24,6 +24,11 @@ def test_a_rotation_leaves_the_outputs(model):
     assert not torch.allclose(turned.transformer.wte.weight, model.transformer.wte.weight, atol=0.1)
 
 
+def test_four_bits_are_the_nearest_of_16_even_levels():
+    rounded = quantization.to_four_bits(torch.tensor([[-2.0, -0.8, 3.2, 10.9, 28.0]]), 1)
+    close(rounded, [[-2.0, 0.0, 4.0, 10.0, 28.0]])
+
+
 def test_only_rounding_changes_the_outputs_and_it_leaves_16_levels(model, monkeypatch):
     tokens = torch.randint(50, (2, 16))
     weight = quantization.quantized(model, tokens, activations=True).transformer.h[0].mlp.c_fc.weight

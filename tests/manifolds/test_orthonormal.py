@@ -322,9 +322,10 @@ def test_an_average_of_subspaces_ignores_their_bases():
 
 @pytest.mark.parametrize("length", [1e-3, 0.1, 0.5, 30.0])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-def test_a_wide_step_by_blocks_is_householders_qr(length, dtype):
-    x = torch.linalg.qr(torch.randn(330, 300, dtype=dtype)).Q
-    y = x + length / 18 * qt.manifolds.Stiefel().proju(x, torch.randn_like(x))
+@pytest.mark.parametrize("shape", [(330, 300), (1024, 129)], ids=["full blocks", "two halves"])
+def test_a_wide_step_by_blocks_is_householders_qr(length, dtype, shape):
+    x = torch.linalg.qr(torch.randn(shape, dtype=dtype)).Q
+    y = x + length / 18 * (330 / shape[0]) ** 0.5 * qt.manifolds.Stiefel().proju(x, torch.randn_like(x))
     _qr.write_q_factor_(x, y)
     expected = _qr.householder_q(y.to(torch.complex128))
     assert (x - expected).abs().max() < (1e-6 if length < 1 else 1e-4)

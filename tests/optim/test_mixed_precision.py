@@ -91,6 +91,20 @@ def test_the_drift_is_bounded_where_plain_roundings_would_all_agree(start, exact
     assert len(exact_steps) < 16
 
 
+@pytest.mark.parametrize("angle", [0.13, 0.2])
+def test_the_drift_is_bounded_for_a_wide_turn_of_small_entries(angle, exact_steps):
+    """Here rounding is harmless, and the error is in the terms that the correction leaves out."""
+    (point,) = points_at(torch.eye(256)[None], Stiefel(precision="mixed"))
+    optimizer, plane = (
+        qt.optim.RiemannianSGD([point], lr=angle),
+        torch.tensor(hadamard(256))[:, [0, 64]].float(),
+    )
+    for _ in range(16):
+        point.grad = 2 * point.data @ plane[:, :1] @ plane[:, 1:].T / 256
+        optimizer.step()
+        assert drift(point) < 1e-4
+
+
 @pytest.mark.parametrize("kind", [Stiefel, Grassmann])
 def test_it_converges_as_closely_as_the_full_step(kind, exact_steps):
     truth, (point,) = (
