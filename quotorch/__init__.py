@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from quotorch._old_formats import register_moved_modules
+
 if TYPE_CHECKING:
     from quotorch import evaluation, losses, manifolds, nn, optim, samplers, search, verify
     from quotorch.metric.learner import MetricLearner
@@ -42,3 +44,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+register_moved_modules()

@@ -84,6 +84,11 @@ def choose_machine(
     return Machine(chosen, getattr(torch, precision), max(workers, 0), progress)
 
 
+def check_precision(precision: str | None, *, has_backbone: bool) -> None:
+    if precision not in (None, "float32") and not has_backbone:
+        raise UserError("--precision has no effect here: it needs images, as the rest is computed in float32")
+
+
 def _device(name: str | None) -> torch.device:
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"

@@ -1,18 +1,24 @@
 """Features of extreme size: marks for missing data, and rows whose length float32 can't hold."""
 
-import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from quotorch._errors import UserError
 
-_NO_DATA_MARK = 1e30  # such marks lie near the end of float32's range
-_ABSURD = 1e7  # times a usual row's largest cell: past that, float32 loses the other rows beside it
-_SUSPECT = 1e3  # times the largest cell of 99 rows in 100
-_SUSPECT_IF_REPEATED = 1e2  # times every other cell of its column
-_WITNESSES = 8  # so many other cells show what is usual in a column
-_REMEDY = "if that marks missing data, fill it in or remove the row"
+Range = tuple[list[float], list[float]]  # each column's least and greatest value
+
+_NINES = [10.0**digits - last for digits in range(3, 13) for last in (1, 0.1, 0.01)]
+_MARKS = torch.tensor(
+    [-99, -99.9, -99.99, *_NINES, *(-one for one in _NINES), 32767, -32767, -32768, 65535, 2**31, -(2**31), 2**32]
+).float()
+_LEAST_MARK, _HUGE = 99, 1e20  # every value from `_HUGE` on may be a mark
+# How many times the rest of its column a value must be, to be refused. A heavy tail has no such gap.
+_GAP_OF_A_MARK, _GAP_IF_REPEATED = 5, 100
+_GAP_OF_A_ROW = 1e3  # times the largest cell of 99 rows in 100
+_PAST_FLOAT32 = 1e7  # times a usual row's largest cell, beside which float32 loses the other rows
+_LEAST_OTHERS = 8  # so many other cells show what is usual in a column
 
 
 def unit_length(x: Tensor) -> Tensor:
@@ -22,64 +28,55 @@ def unit_length(x: Tensor) -> Tensor:
     return torch.nn.functional.normalize(x / scales, dim=1)
 
 
-def check_magnitudes(x: Tensor, *, warn: bool = False) -> None:
-    """Refuse cells beside which a model would see nothing else. `warn` also names the doubtful ones."""
-    peaks = _peaks(x, 1)
+def range_of(x: Tensor) -> Range:
+    return x.amin(0).tolist(), x.amax(0).tolist()
+
+
+def check_magnitudes(x: Tensor, *, trained_on: Range | None = None, names: Sequence[str] = ()) -> None:
+    """Refuse cells beside which a model would see little else. `names` are those of the columns."""
+    x = x.detach().cpu()
+    known = torch.tensor(trained_on or [], dtype=torch.float64).view(-1, x.shape[1])
+    found = _mark_in(x, known, -1) or _mark_in(x, known, 1) or _outlier_in(x, known)
+    if found is not None:
+        row, column = found
+        others = int((x[:, column] == x[row, column]).sum()) - 1
+        raise UserError(
+            f"row {row} of the features has {float(x[row, column]):.9g} in column "
+            f"{repr(names[column]) if names else column}, far beyond the rest"
+            + f" (as do {others:,} more)" * (others > 0)
+            + ": if that marks missing data, fill it in or remove the row. "
+            "If it is a true value, give --keep-extremes (in Python, keep_extremes=True)"
+        )
+
+
+def _mark_in(x: Tensor, known: Tensor, sign: int) -> tuple[int, int] | None:
+    """One value far above (or below) all others of its column, which is repeated or is a well-known mark."""
+    ends = x.amax(0) if sign > 0 else -x.amin(0)
+    for column in (ends >= _LEAST_MARK).nonzero()[:, 0].tolist():
+        values, end = sign * x[:, column].double(), float(ends[column])
+        is_end = values == end
+        rest = torch.cat([values[~is_end], sign * known[:, column]])
+        if not len(rest):
+            continue
+        is_mark = end >= _HUGE or bool((_MARKS == sign * end).any())
+        is_repeated = int(is_end.sum()) >= max(2, len(x) / 100) and (len(known) or rest.count_nonzero() >= _LEAST_OTHERS)
+        size, side = max(float(rest.abs().max()), 1), max(float(rest.max()), 1)
+        if (is_mark and end >= _GAP_OF_A_MARK * (size if end >= _HUGE else side)) or (
+            is_repeated and end >= _GAP_IF_REPEATED * size
+        ):
+            return int(is_end.nonzero()[0]), column
+    return None
+
+
+def _outlier_in(x: Tensor, known: Tensor) -> tuple[int, int] | None:
+    peaks = torch.maximum(x.amax(1), -x.amin(1)).double().nan_to_num()
     filled = peaks[peaks > 0]
     if not len(filled):
-        return
-    usual, row = float(filled.median()), int(peaks.argmax())
-    # Features that are huge throughout are no fault, so a mark must also stand out from the cells around it.
-    is_marked = peaks[row] >= _NO_DATA_MARK and float(x[row].abs().min()) < _NO_DATA_MARK / _ABSURD
-    absurd = min(_ABSURD * usual, _NO_DATA_MARK if is_marked else torch.inf)
-    suspect = _SUSPECT * float(filled.kthvalue(max(1, int(0.99 * len(filled)))).values)
-    column = int(x[row].abs().argmax())
-    if peaks[row] >= absurd:
-        raise UserError(f"{_named(x, peaks >= absurd, row, column)}: {_REMEDY}")
-    doubt = _check_repeated_marks(x)
-    if peaks[row] >= suspect:
-        doubt = _named(x, peaks >= suspect, row, column)
-    if warn and doubt:
-        warnings.warn(f"{doubt}, and may spoil the model: {_REMEDY}", stacklevel=1)
-
-
-def _check_repeated_marks(x: Tensor) -> str | None:
-    """Refuse a mark that is too common to make its rows unusual, or describe a doubtful one.
-
-    It is one value, far above all others of its column. A heavy tail has no such gap, nor have other units.
-    """
-    all_peaks = _peaks(x, 0)
-    columns = (all_peaks >= _SUSPECT_IF_REPEATED).nonzero()[:, 0]
-    if not len(columns):
         return None
-    peaks = all_peaks[columns]
-    repeats, others, rest = torch.zeros(3, len(columns), dtype=torch.float64)
-    for part in x.split(4096):
-        sizes = part[:, columns].cpu().abs()
-        is_peak = sizes == peaks.to(sizes.dtype)
-        sizes.masked_fill_(is_peak, 0)
-        repeats += is_peak.sum(0)
-        others += (sizes > 0).sum(0)
-        rest = rest.maximum(_peaks(sizes, 0))
-    # A column with nothing else but zeros can only be held against the other columns.
-    alone = all_peaks.median().clamp_min(1) * _ABSURD / _SUSPECT_IF_REPEATED
-    gaps = peaks / torch.where(others > 0, rest.clamp_min(1), alone) * (repeats >= max(2, len(x) / 100))
-    absurd = (gaps >= _ABSURD) & (others >= _WITNESSES)
-    if gaps.max() < _SUSPECT_IF_REPEATED:
-        return None
-    column = int(columns[(gaps * absurd if absurd.any() else gaps).argmax()])
-    marked = x[:, column].abs().cpu() == all_peaks[column]
-    fault = _named(x, marked, int(marked.nonzero()[0]), column)
-    if absurd.any():
-        raise UserError(f"{fault}: {_REMEDY}")
-    return fault
-
-
-def _peaks(x: Tensor, dim: int) -> Tensor:
-    return torch.maximum(x.amax(dim), -x.amin(dim)).cpu().double().nan_to_num()
-
-
-def _named(x: Tensor, marked: Tensor, row: int, column: int) -> str:
-    value, count = float(x[row, column]), int(marked.sum())
-    others = f" (as do {count - 1:,} more)" * (count > 1)
-    return f"row {row} of the features has {value:.3g} in column {column}, far beyond the rest{others}"
+    if len(known):
+        most = _GAP_OF_A_ROW * float(known.abs().max())
+    else:
+        usual = float(filled.kthvalue(max(1, int(0.99 * len(filled)))).values)
+        most = min(_GAP_OF_A_ROW * usual, _PAST_FLOAT32 * float(filled.median()))
+    row = int(peaks.argmax())
+    return (row, int(x[row].abs().argmax())) if peaks[row] > most else None

@@ -117,27 +117,20 @@ def test_a_checkpoint(tmp_path):
         assert outcome in (whole, True)
 
 
-@pytest.mark.parametrize("has_checksums", [True, False], ids=["new", "of the first release"])
-def test_the_cache_gives_right_rows_or_none(has_checksums, tmp_path, monkeypatch):
+def test_the_cache_gives_right_rows_or_none(tmp_path, monkeypatch):
     monkeypatch.setenv("QUOTORCH_CACHE", str(tmp_path))
     keys, rows = [b"image %d" % row for row in range(30)], np.random.default_rng(0).random((30, 200), "f")
-    path = tmp_path / "features-1-x.sqlite"
-    if has_checksums:
-        with cache.opened("x") as stored:
-            stored.add(keys, rows)
-    else:
-        with contextlib.closing(sqlite3.connect(path)) as database, database:
-            database.execute("CREATE TABLE images (file BLOB PRIMARY KEY, features BLOB)")
-            database.executemany("INSERT INTO images VALUES (?, ?)", zip(keys, map(bytes, rows), strict=True))
+    with cache.opened("x") as stored:
+        stored.add(keys, rows)
+    (path,) = tmp_path.iterdir()
     content, lost = path.read_bytes(), []
     scattered = np.tile(np.frombuffer(content, np.uint8), (40, 1))
     scattered[np.arange(40)[:, None], np.random.default_rng(3).integers(len(content), size=(40, 60))] ^= 64
     for copy in (content, *damaged(content, 2, 30), *map(bytes, scattered)):
-        if has_checksums or content.startswith(copy):
-            path.write_bytes(copy)
-            with cache.opened("x") as stored:
-                table, missing = stored.look_up(keys, 200)
-                stored.add([keys[row] for row in missing], rows[missing])
-            assert np.array_equal(np.delete(table, missing, 0), np.delete(rows, missing, 0))
-            lost.append(len(missing))
+        path.write_bytes(copy)
+        with cache.opened("x") as stored:
+            table, missing = stored.look_up(keys, 200)
+            stored.add([keys[row] for row in missing], rows[missing])
+        assert np.array_equal(np.delete(table, missing, 0), np.delete(rows, missing, 0))
+        lost.append(len(missing))
     assert (lost[0], max(lost)) == (0, 30)

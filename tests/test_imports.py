@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import quotorch as qt
-from quotorch.training._old_paths import MOVED
+from quotorch._old_formats import MOVED
 from tests.data_sets import QUICK
 
 
@@ -70,19 +70,11 @@ except UserWarning as warning:
     assert printed(script) == "set()"
 
 
-def test_the_first_releases_import_paths_lead_to_the_same_things():
-    from quotorch.training.data.reading import read_samples
-    from quotorch.training.images import Preprocessing
-    from quotorch.training.model import Backbone
-    from quotorch.training.run import load
-
-    assert load is qt.load
-    homes = [one.__module__ for one in (read_samples, Preprocessing, Backbone)]
-    assert homes == ["quotorch.data.reading", "quotorch.data.images", "quotorch.models.backbones"]
-    for old in MOVED:
-        assert not hasattr(
-            sys.modules[f"quotorch.training.{old}"], "no_such_name"
-        )  # it imports each new path
+def test_each_class_that_moved_is_found_by_its_old_path():
+    for old, homes in MOVED.items():
+        for name in homes:
+            assert callable(pickle.loads(f"cquotorch.{old}\n{name}\n.".encode()))
+        assert not hasattr(sys.modules[f"quotorch.{old}"], "no_such_name")
 
 
 def test_a_model_that_was_pickled_under_the_old_paths_loads(features):

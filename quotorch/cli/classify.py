@@ -13,7 +13,7 @@ from quotorch.cli.options import COUNT, PATH
 @click.command()
 @click.argument("run", type=PATH)
 @click.argument("gallery", type=PATH)
-@click.argument("queries", nargs=-1, required=True, metavar="QUERY...")
+@shared.query_arguments
 @click.option(
     "--accept",
     type=click.FloatRange(0, 1, min_open=True),
@@ -42,6 +42,7 @@ def classify(
     run: Path,
     gallery: Path,
     queries: tuple[str, ...],
+    sentences: bool,
     accept: float,
     calibration: Path | None,
     count: int,
@@ -57,11 +58,13 @@ def classify(
     from quotorch.search.index import Index
 
     index = Index(run, gallery, progress=not quiet, **options)
+    asked = shared.as_queries(queries, sentences=sentences, is_text=index._opened.is_text)
     results = [
         one
-        for query in queries
+        for query in asked
         for one in index.classify(query, accept=accept, calibration=calibration, k=count)
     ]
+    index._opened.check_columns_were_used()
     if as_json:
         shared.echo_json({"results": results})
         return

@@ -8,9 +8,8 @@ import click
 from quotorch._errors import UserError
 from quotorch._table import format_table
 from quotorch.cli.options import (
-    PICTURE_SUFFIXES,
     Unranged,
-    check_suffix,
+    check_picture,
     echo_json,
     json_option,
     quiet_option,
@@ -67,10 +66,9 @@ def demo(
     from quotorch.demos.picture import save_tsne
 
     picture = picture or Path(f"quotorch-{name}.png")
-    check_suffix("--picture", picture, *PICTURE_SUFFIXES)
+    check_picture("--picture", picture)
     if name == "digits" and folder is not None:
         raise UserError("the digits demo reads no folder: did you mean `quotorch demo mnist --data ...`?")
-    picture.parent.mkdir(parents=True, exist_ok=True)
     folder = (folder or Path("data")).expanduser()
     if name == "stl10":
         split, recipe, compare = stl10.stl10(folder), convolutional.RECIPE, convolutional.compare

@@ -25,6 +25,11 @@ from quotorch.cli.options import PATH
     metavar="ID",
     help="Remove the item with this id from the index at --out. Repeat it for several. DATA may be left out.",
 )
+@click.option(
+    "--overwrite",
+    is_flag=True,
+    help="Replace whatever is at --out. By default, only an index that loses no item is replaced.",
+)
 @shared.split_option("all")
 @shared.reading_options
 @shared.machine_options
@@ -36,6 +41,7 @@ def embed(
     out: Path,
     update: bool,
     remove: tuple[str, ...],
+    overwrite: bool,
     as_json: bool,
     quiet: bool,
     **options: Any,
@@ -47,6 +53,7 @@ def embed(
     don't need DATA.
     """
     from quotorch.search.index import Index
+    from quotorch.search.index_file import check_is_vacant_or_index
     from quotorch.search.updating import update_file
 
     shared.check_suffix("--out", out, ".npz")
@@ -56,10 +63,15 @@ def embed(
         raise UserError(f"--out is {out}, which is the input: give another name")
     changes: dict[str, int] = {}
     if update or remove:
+        if overwrite:
+            raise UserError("--overwrite replaces the index that --update and --remove change: drop one of them")
         index, changes = update_file(run, out, data, remove, progress=not quiet, **options)
     else:
+        if not overwrite:
+            check_is_vacant_or_index(out)  # now, and not after the work
         index = Index(run, data, progress=not quiet, **options)
-        index.save(out)
+        index._opened.check_columns_were_used()
+        index.save(out, overwrite=overwrite)
     count, dim = index.embeddings.shape
     if as_json:
         shared.echo_json({"out": str(out), "samples": count, "dim": dim} | changes)

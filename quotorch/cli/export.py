@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from quotorch._files import check_replaceable, write_bytes
 from quotorch.cli import options as shared
 from quotorch.cli.options import PATH
 
@@ -23,8 +24,7 @@ def export(run: Path, out: Path | None, as_json: bool, quiet: bool) -> None:
     RUN is the folder that `train` wrote. A model of images or features becomes one ONNX file. A model of text
     becomes a folder for sentence-transformers; if --out ends in .onnx, only its head is written, as ONNX.
     """
-    from quotorch.models.export import as_onnx, write_sentence_model
-    from quotorch.runs import storage
+    from quotorch.models.export import ONNX_MARK, as_onnx, write_sentence_model
     from quotorch.runs.folder import load
 
     model = load(run)
@@ -38,8 +38,9 @@ def export(run: Path, out: Path | None, as_json: bool, quiet: bool) -> None:
         return
     out = out or run / "model.onnx"
     shared.check_suffix("--out", out, ".onnx")
+    check_replaceable(out, ONNX_MARK, "model")
     content, name, shape = as_onnx(model)
-    storage.write_bytes(out, content)
+    write_bytes(out, content)
     if as_json:
         shared.echo_json({"out": str(out), "input": name, "shape": shape})
     elif not quiet:

@@ -4,13 +4,14 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from quotorch._errors import UserError
+from quotorch._files import PICTURE_MARK, check_replaceable
 from quotorch._table import printable
 from quotorch.training.options import TABLES, flag
 from quotorch.training.settings import OPTIONS, kind_of
@@ -18,9 +19,10 @@ from quotorch.training.settings import OPTIONS, kind_of
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 MACHINE_OPTIONS = ("device", "precision", "workers")
 _COLUMN_OPTIONS = [name for name in OPTIONS if name.endswith(("_column", "_columns"))]
+# Those that are not read too, so that they are refused and not taken for sentences.
+_DATA_SUFFIXES = tuple(f".{one}" for one in "csv tsv txt parquet pq npz npy json jsonl xls xlsx arrow feather gz zip".split())  # noqa: SIM905
 MACHINE_TOPIC, OUTPUT_TOPIC = "Where it runs", "Output"
 
 
@@ -131,9 +133,29 @@ def reading_options(command: Command) -> Command:
         help="The column of your own ids.  [default: one named id or the like; else an image's path, or the "
         "row's number]",
     )(command)
-    for name in reversed(_COLUMN_OPTIONS):
+    for name in reversed([*_COLUMN_OPTIONS, "exact_labels", "keep_extremes"]):
         command = setting_option(name)(command)
     return labels_option(command)
+
+
+def query_arguments(command: Command) -> Command:
+    command = click.option(
+        "--sentences", is_flag=True, help="Take each QUERY as a sentence, even if it ends like a file's name."
+    )(command)
+    return click.argument("queries", nargs=-1, required=True, metavar="QUERY...")(command)
+
+
+def as_queries(arguments: Sequence[str], *, sentences: bool, is_text: bool) -> list[str | Path]:
+    """A run on text takes an argument for a sentence, unless it ends in a data file's suffix."""
+    if sentences and not is_text:
+        raise UserError("--sentences needs a run on text: drop it")
+    queries: list[str | Path] = []
+    for argument in arguments:
+        is_file = not sentences and argument.rstrip().lower().endswith(_DATA_SUFFIXES)
+        if is_file and is_text and not os.path.exists(os.path.expanduser(argument)):
+            raise UserError(f"{argument} does not exist: if it is a sentence, give --sentences")
+        queries.append(Path(argument) if is_file else argument)
+    return queries
 
 
 @contextlib.contextmanager
@@ -177,3 +199,10 @@ def check_suffix(option: str, path: Path, *suffixes: str) -> None:
         raise UserError(f"{option} is {path}: end its name in {' or '.join(suffixes)}")
     if path.is_dir():
         raise UserError(f"{option} is {path}, which is a folder: give a file's name")
+
+
+def check_picture(option: str, path: Path) -> None:
+    """Refuse the file now, and not after the work."""
+    check_suffix(option, path, ".png", ".jpg", ".jpeg", ".pdf", ".svg")
+    check_replaceable(path, PICTURE_MARK, "picture")
+    path.parent.mkdir(parents=True, exist_ok=True)

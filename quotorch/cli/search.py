@@ -13,7 +13,7 @@ from quotorch.cli.options import COUNT, PATH
 @click.command()
 @click.argument("run", type=PATH)
 @click.argument("gallery", type=PATH)
-@click.argument("queries", nargs=-1, required=True, metavar="QUERY...")
+@shared.query_arguments
 @click.option(
     "-k", "count", type=COUNT, metavar="K", default=5, help="How many matches each query gets.  [default: 5]"
 )
@@ -27,6 +27,7 @@ def search(
     run: Path,
     gallery: Path,
     queries: tuple[str, ...],
+    sentences: bool,
     count: int,
     picture: Path | None,
     as_json: bool,
@@ -41,9 +42,11 @@ def search(
     from quotorch.search.index import Index
 
     if picture is not None:
-        shared.check_suffix("--picture", picture, *shared.PICTURE_SUFFIXES)
+        shared.check_picture("--picture", picture)
     index = Index(run, gallery, progress=not quiet, **options)
-    results = [result for query in queries for result in index.search(query, k=count)]
+    asked = shared.as_queries(queries, sentences=sentences, is_text=index._opened.is_text)
+    results = [result for query in asked for result in index.search(query, k=count)]
+    index._opened.check_columns_were_used()
     if picture is not None:
         index._draw(results, picture)
     if as_json:

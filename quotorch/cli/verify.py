@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from quotorch._errors import UserError
-from quotorch.cli.options import Unranged, check_suffix, echo_json, json_option, quiet_option
+from quotorch.cli.options import Unranged, check_picture, echo_json, json_option, quiet_option
 
 _SHAPE = (20, 4)
 _METRICS = ("preconditioned", "scale-invariant", "euclidean")
@@ -49,8 +49,7 @@ def verify(device: str, dtype: str, seed: int, plot: Path | None, as_json: bool,
     precision = getattr(torch, dtype)
     _require(device, dtype)
     if plot is not None:
-        check_suffix("--plot", plot, ".png", ".pdf", ".svg")
-        plot.parent.mkdir(parents=True, exist_ok=True)
+        check_picture("--plot", plot)
     cases = [
         *((Quotient(metric=name), _SHAPE, precision, 1) for name in _METRICS),
         *((Stiefel(retraction=name), _SHAPE, precision, order) for name, order in _RETRACTION_ORDERS.items()),

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,57 +12,48 @@ import torch
 
 from quotorch._errors import UserError
 from quotorch.data.samples import Samples, tidy
+from quotorch._arrays import as_tensor
 
 _FEATURES = ("features", "embeddings", "x", "data", "arr_0")
 _LABELS = ("labels", "y", "targets", "target", "arr_1")
 
 
-class _DamageError(UserError):
-    """The file itself is spoilt, so none of it can be trusted."""
-
-
-def read_arrays(path: Path, labelled: bool) -> Samples:
-    features, labels, names, groups = _load(path, _FEATURES, _LABELS, ("paths",), ("groups",))
+def read_arrays(path: Path, labelled: bool, *, with_ids: bool = False) -> Samples:
+    features, labels, names, groups, ids = _load(
+        path, _FEATURES, _LABELS, ("paths",), ("groups",), ("ids", "id") if with_ids else ()
+    )
     if features is None or (labels is None and labelled):
         raise UserError(f"{path} lacks an array: save it as np.savez(file, features=..., labels=...)")
     rows = as_features(features, path)
-    count = len(rows)
+
+    def texts(values: np.ndarray | None, what: str) -> list[str] | None:
+        return None if values is None else as_texts(values, len(rows), f"{what} in {path}")
+
     return Samples(
-        [f"row {row}" for row in range(count)]
-        if names is None
-        else as_texts(names, count, f"paths in {path}"),
-        [""] * count if labels is None else as_texts(labels, count, f"labels in {path}"),
+        texts(names, "paths") or [f"row {row}" for row in range(len(rows))],
+        texts(labels, "labels") or [""] * len(rows),
         rows,
-        None if groups is None else as_texts(groups, count, f"groups in {path}"),
+        texts(groups, "groups"),
+        notes={"id": own} if (own := texts(ids, "ids")) else {},
     )
 
 
-def read_ids(path: Path, count: int) -> dict[str, list[str]]:
-    """The array `ids` as a note, if the file has one that can be read."""
-    try:
-        (ids,) = _load(path, ("ids", "id"))
-        return {} if ids is None else {"id": as_texts(ids, count, f"ids in {path}")}
-    except _DamageError:
-        raise
-    except UserError as error:
-        warnings.warn(f"the rows are numbered, as their ids can't be read: {error}", stacklevel=1)
-        return {}
-
-
-def as_features(features: np.ndarray, source: object) -> torch.Tensor:
+def as_features(features: np.ndarray, source: object, names: Sequence[str] = ()) -> torch.Tensor:
     """Rows of finite float32 numbers. `source` names them in an error."""
     if features.ndim != 2 or features.size == 0 or features.dtype.kind not in "fiub":
         raise UserError(
             f"the features in {source} are {features.dtype} of shape {features.shape}: give rows of numbers"
         )
     with np.errstate(over="ignore"):
-        features = np.require(features, np.float32, ["C", "W"])
+        features = features.astype(np.float32, copy=False)
     broken = np.flatnonzero(~np.isfinite(features).all(1))
     if len(broken):
+        column = int(np.isfinite(features[broken[0]]).argmin())
         raise UserError(
-            f"{len(broken)} rows of {source} hold NaN or infinity, first row {broken[0]}: remove them"
+            f"{len(broken)} rows of {source} hold NaN or infinity, first row {broken[0]}, in column "
+            f"{repr(names[column]) if names else column}: fill in those cells, or remove the rows"
         )
-    return torch.from_numpy(features)
+    return as_tensor(features)
 
 
 def load_npy(path: Path) -> np.ndarray:
@@ -71,19 +62,20 @@ def load_npy(path: Path) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def naming_damage(path: Path) -> Iterator[None]:
+def naming_damage(path: Path | str) -> Iterator[None]:
     try:
         yield
     except (UserError, FileNotFoundError, PermissionError):
         raise
     except MemoryError as error:
-        raise _DamageError(f"{path} is damaged, or too large for the memory: {error}") from error
+        raise UserError(f"{path} is damaged, or too large for the memory: {error}") from error
     except Exception as error:  # zipfile, its decompressors and NumPy's parser of headers raise many kinds
         if "allow_pickle" in str(error):
             raise UserError(
-                f"{path} holds pickled objects, which are never loaded: save them with .astype(str)"
+                f"{path} holds pickled objects, which are never loaded: save labels and ids with .astype(str), "
+                "and features with np.stack"
             ) from error
-        raise _DamageError(f"{path} is damaged: {error}") from error
+        raise UserError(f"{path} is damaged: {error}") from error
 
 
 @contextlib.contextmanager
@@ -102,7 +94,13 @@ def open_npz(path: Path) -> Iterator[Any]:
 def _load(path: Path, *aliases: tuple[str, ...]) -> list[np.ndarray | None]:
     with open_npz(path) as archive:
         keys = {key.lower(): key for key in archive.files}
-        return [next((np.asarray(archive[keys[n]]) for n in names if n in keys), None) for names in aliases]
+
+        def first(names: tuple[str, ...]) -> np.ndarray | None:
+            key = next((keys[name] for name in names if name in keys), None)
+            with naming_damage(f"the array {key!r} of {path}"):
+                return None if key is None else np.asarray(archive[key])
+
+        return list(map(first, aliases))
 
 
 def as_texts(values: np.ndarray, count: int, what: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which column of a table holds the labels, and which the text, the embeddings or the features."""
+"""Which column of a table holds the labels, which the ids, and which the samples themselves."""
 
 import re
 import warnings
@@ -9,10 +9,13 @@ from pathlib import Path
 
 from quotorch._errors import UserError
 from quotorch.data.cells import key_of
-from quotorch.data.samples import PARTS, Columns, some_of
+from quotorch.data.samples import PARTS, Columns, is_image_name, some_of
+import functools
 
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "classid", "target", "intent", "y")
 TEXT_HEADERS = ("text", "sentence", "utterance", "query", "question", "content", "document")
+PATH_HEADERS = ("path", "filepath", "imagepath", "file", "filename", "image")
+ID_HEADERS = ("id", "ids", "uuid", "sku")
 ROLE_HEADERS = ("isquery", "isgallery")  # as in open-metric-learning's tables
 _BOOKKEEPING = re.compile(
     r"(id|idx|index|row|rowid|key|uuid|split|fold|isquery|isgallery|unnamed\d*|(index)?level\d+|label(text|name|id))?"
@@ -21,7 +24,9 @@ _ID_WORDS = re.compile(
     r"(^|[ _-])(id|no|nr|num|number|index|idx)($|[ _.-])|(id|number|index)$", re.IGNORECASE
 )
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
-_AS_PRINTED = re.compile(r"[-−+(]?\d[\d.,'\s]*[-)]?")  # such as 1 234,5 or (1.5): refused when it is read
+# Such as 1 234,5 or (1.5) or $12.10: refused when it is read.
+_AS_PRINTED = re.compile(r"[-−+(]?[$€£¥₹]?\s?-?\d[\d.,'\s]*[$€£¥₹%]?[-)]?")
+_ID_ENDING = re.compile(r"[ _-](id|ID|Id)$|[a-z](Id|ID)$")
 _WRAPPING = re.compile(r"np\.\w+|array|tensor|dtype=[\w.]+")  # as Python prints arrays
 TRUTHS = {"true": "1", "false": "0"}
 _MANY_NUMBERS = 8  # so many columns of numbers are the features, whatever text stands beside them
@@ -59,8 +64,15 @@ class Head:
 
     def places(self, name: str) -> list[int]:
         """The columns of exactly this name, or else those that are spelled nearly like it."""
-        exact = [place for place, one in enumerate(self.names) if one == name]
-        return exact or [place for place, one in enumerate(self.names) if key_of(one) == key_of(name) != ""]
+        return self._places.get((name, True)) or self._places.get((key_of(name), False), [])
+
+    @functools.cached_property
+    def _places(self) -> dict[tuple[str, bool], list[int]]:
+        found: dict[tuple[str, bool], list[int]] = {}
+        for place, name in enumerate(self.names):
+            for key in {(name, True), (key_of(name), False)} - {("", False)}:
+                found.setdefault(key, []).append(place)
+        return found
 
     def listed(self, places: Sequence[int] | None = None) -> str:
         return some_of([repr(self.names[place]) for place in places or range(len(self.names))], 12)
@@ -72,70 +84,58 @@ class Head:
 
 def choose_columns(head: Head, given: Columns, before: Columns, *, labelled: bool) -> Columns:
     """The columns' exact names: those that are `given`, or else a run's from `before`, or else a guess."""
-    if not given.names_inputs() and before.names_inputs():
-        wanted = [name for name in (before.text, before.embedding, *before.features) if name]
-        missing = [name for name in wanted if not head.places(name)]
+    if not given.inputs() and before.inputs():
+        missing = [name for name in before.inputs() if not head.places(name)]
         if not missing:
             given = replace(before, label=given.label, id=given.id)
-        elif len(missing) < len(wanted):
+        elif len(missing) < len(before.inputs()):
             raise UserError(f"{head.path} lacks columns that the run was trained on: {some_of(missing)}")
     if given.id is None and before.id is not None and head.places(before.id):
         given = replace(given, id=before.id)
     if given.label is None and before.label is not None and head.places(before.label):
         given = replace(given, label=before.label)
-    if given.label is None and labelled and len(head.places("label")) == 1:
-        given = replace(given, label="label")
     chosen = _named_inputs(head, given)
-    taken = {chosen.text, chosen.embedding, *chosen.features}
-    ids = given.id and head.names[head.find(given.id, "--id-column")]
-    free = [
-        place for place, name in enumerate(head.names) if name not in {*taken, ids} and any(head.cells[place])
-    ]
-    label = _label(head, free, labelled) if given.label is None else head.find(given.label, "--label-column")
-    if label is not None and head.names[label] in taken:
+    if not chosen.inputs() and not replace(before, path=None).inputs():
+        chosen = Columns(path=_guessed_path(head))
+    label = choose_label(
+        head, replace(chosen, label=given.label, id=given.id), labelled=labelled, inputs_known=bool(chosen.path)
+    )
+    if label is not None and head.names[label] in chosen.inputs():
         raise UserError(
             f"the column {head.names[label]!r} of {head.path} can't be both the label and an input"
         )
-    if not chosen.names_inputs():
-        chosen = _guessed_inputs(head, [place for place in free if place != label], before)
+    if not chosen.inputs():
+        chosen = _guessed_inputs(head, [place for place in _free(head, given) if place != label], before)
     return replace(chosen, label=None if label is None else head.names[label])
 
 
-def _named_inputs(head: Head, given: Columns) -> Columns:
-    if given.text is not None:
-        return Columns(text=head.names[head.find(given.text, "--text-column")])
-    if given.embedding is not None:
-        return Columns(embedding=head.names[head.find(given.embedding, "--embedding-column")])
-    names: list[str] = []
-    for pattern in given.features:
-        starred = re.compile(".*".join(map(re.escape, pattern.split("*", 2))))
-        matching = [
-            name
-            for name in head.names
-            if "*" in pattern
-            and starred.fullmatch(name)
-            and name not in ("", given.label)
-            and (given.label or not _sounds_like_a_label(head, head.names.index(name)))
-        ]
-        names += matching or [head.names[head.find(pattern, "--feature-columns")]]
-    return Columns(features=tuple(dict.fromkeys(names)))
+def choose_label(head: Head, known: Columns, *, labelled: bool, inputs_known: bool) -> int | None:
+    """The column that is named, or has a label's name, or else the only one of words that repeat.
 
-
-def _label(head: Head, free: list[int], labelled: bool) -> int | None:
-    """The column with a label's name, or else the only one whose values repeat, if those are words."""
+    If the samples are in other files, which is `inputs_known`, the only column that is left serves too.
+    """
+    if known.label is not None:
+        return head.find(known.label, "--label-column")
+    if labelled and len(head.places("label")) == 1:
+        return head.places("label")[0]
+    free = _free(head, known)
     discrete = [place for place in free if not any(map(_is_fraction, head.cells[place]))]
     named = [place for place in discrete if _sounds_like_a_label(head, place)]
+    notes = set(note_columns(head, known, known.id, None).values())
     repeating = [
         place
         for place in discrete
         if 2 * len(set(head.cells[place])) <= len(head.cells[place])
-        and key_of(head.names[place]) not in (*TEXT_HEADERS, *ROLE_HEADERS)
+        and place not in notes
+        and key_of(head.names[place]) not in TEXT_HEADERS
         and not head.mostly(place, is_vector)
-        and not set(map(key_of, head.cells[place])) <= {*PARTS["train"], *PARTS["test"]}
     ]
     candidates = [place for place in named if key_of(head.names[place]) == "label"] or named or repeating
     if len(candidates) == 1 and len(head.names) > 1 and (named or not head.mostly(candidates[0], is_number)):
         return candidates[0]
+    left = [place for place in free if place not in notes and (head.names[place] or len(free) == 1)]
+    if inputs_known and len(left) == 1:
+        return left[0]
     if labelled:
         which = head.listed(candidates) if named else f"its columns: {head.listed()}"
         raise UserError(
@@ -144,9 +144,76 @@ def _label(head: Head, free: list[int], labelled: bool) -> int | None:
     return None
 
 
+def note_columns(head: Head, taken: Columns, id_column: str | None, usual_ids: str | None) -> dict[str, int]:
+    """The place of each of the notes in `notes.py` that the table has beside its inputs and its labels.
+
+    The ids are in `id_column`, or else in `usual_ids` if the table has that, or else are guessed.
+    """
+    names = {taken.label, *taken.inputs()}
+    places = {key_of(name): place for place, name in enumerate(head.names) if name not in names}
+    found = {role: places[role] for role in ("split", *ROLE_HEADERS) if role in places}
+    parts = {*PARTS["train"], *PARTS["test"]}
+    for place in places.values():  # such as `subset`
+        cells = head.cells[place]
+        if cells and all(key_of(cell) in parts for cell in cells) and not _sounds_like_a_label(head, place):
+            found.setdefault("split", place)
+    id_column = id_column or (usual_ids if usual_ids and head.places(usual_ids) else None)
+    if id_column is not None:
+        return found | {"id": head.find(id_column, "--id-column")}
+    named = [places[name] for name in ID_HEADERS if name in places]
+    distinct = [  # such as product_id, but not the user_id of several rows
+        place
+        for place in places.values()
+        if _ID_ENDING.search(head.names[place]) and len(set(head.cells[place])) == len(head.cells[place])
+    ]
+    return found | ({"id": (named or distinct)[0]} if named or len(distinct) == 1 else {})
+
+
+def _free(head: Head, known: Columns) -> list[int]:
+    taken = {*known.inputs(), known.id and head.names[head.find(known.id, "--id-column")]}
+    return [place for place, name in enumerate(head.names) if name not in taken and any(head.cells[place])]
+
+
+def _guessed_path(head: Head) -> str | None:
+    """The column that names images. A text that happens to end in ".png" is not enough."""
+    places = [
+        place
+        for place, cells in enumerate(head.cells)
+        if 2 * sum(map(is_image_name, cells)) >= max(1, len(cells)) and key_of(head.names[place]) not in TEXT_HEADERS
+    ]
+    named = [place for name in PATH_HEADERS for place in places if key_of(head.names[place]) == name]
+    if len(places) > 1 and not named:
+        raise UserError(f"several columns of {head.path} name images: give --path-column one of {head.listed(places)}")
+    return head.names[(named or places)[0]] if places else None
+
+
+def _named_inputs(head: Head, given: Columns) -> Columns:
+    if given.path is not None:
+        return Columns(path=head.names[head.find(given.path, "--path-column")])
+    if given.text is not None:
+        return Columns(text=head.names[head.find(given.text, "--text-column")])
+    if given.embedding is not None:
+        return Columns(embedding=head.names[head.find(given.embedding, "--embedding-column")])
+    names: list[str] = []
+    for pattern in given.features:
+        starred = ".*".join(map(re.escape, pattern.split("*", 2)))
+        matching = [
+            name
+            for place, name in enumerate(head.names if "*" in pattern else [])
+            if re.fullmatch(starred, name)
+            and name not in ("", given.label, given.id)
+            and (given.label or not _sounds_like_a_label(head, place))
+        ]
+        names += matching or [head.names[head.find(pattern, "--feature-columns")]]
+    return Columns(features=tuple(dict.fromkeys(names)))
+
+
 def _guessed_inputs(head: Head, free: list[int], before: Columns) -> Columns:
+    split = note_columns(head, before, None, None).get("split")
     usable = [
-        place for place in free if not _is_bookkeeping(head, place) and not _sounds_like_a_label(head, place)
+        place
+        for place in free
+        if place != split and not _is_bookkeeping(head, place) and not _sounds_like_a_label(head, place)
     ]
     vectors = [place for place in usable if head.mostly(place, is_vector)]
     numbers = [
@@ -155,7 +222,7 @@ def _guessed_inputs(head: Head, free: list[int], before: Columns) -> Columns:
         if place not in vectors
         and head.mostly(place, lambda cell: is_number(cell) or _AS_PRINTED.fullmatch(cell))
     ]
-    words = [place for place in usable if place not in {*numbers, *vectors}]
+    words = sorted({*usable} - {*numbers, *vectors})
     named_texts = [place for place in words if key_of(head.names[place]) in TEXT_HEADERS]
     if before.text is not None:  # the run reads nothing but text
         vectors, numbers = [], []
@@ -167,7 +234,7 @@ def _guessed_inputs(head: Head, free: list[int], before: Columns) -> Columns:
         empty = [place for place, name in enumerate(head.names) if name and not any(head.cells[place])]
         unused = [
             place
-            for place in sorted({*free, *empty} - {*numbers})
+            for place in sorted({*free, *empty} - {*numbers, split})
             if key_of(head.names[place]) not in ("", "id", "split", *ROLE_HEADERS)
         ]
         if unused:
@@ -177,6 +244,13 @@ def _guessed_inputs(head: Head, free: list[int], before: Columns) -> Columns:
     prose = [place for place in words if before.text is not None or head.mostly(place, _is_prose)]
     if not of_fractions and (len(named_texts) == 1 or (len(prose) == len(words) == 1 and not numbers)):
         return Columns(text=head.names[(named_texts or prose)[0]])
+    if numbers and words and not vectors:
+        example = next(filter(None, head.cells[words[0]]))[:40]
+        raise UserError(
+            f"{head.path} has words, such as {example!r}, in {head.listed(words)}, beside columns of numbers. "
+            "Encode categories as numbers, as scikit-learn's OneHotEncoder does, or say which columns to read "
+            "with --feature-columns or --text-column"
+        )
     raise UserError(
         f"it is unclear which columns of {head.path} to read. Give --text-column, --embedding-column, "
         f"--feature-columns or --path-column. Its columns are {head.listed()}"
@@ -192,7 +266,7 @@ def _sounds_like_a_label(head: Head, place: int) -> bool:
 def _is_bookkeeping(head: Head, place: int) -> bool:
     """Whether the column numbers or divides the rows, and so says nothing about a sample."""
     name, cells = head.names[place], head.cells[place]
-    if _BOOKKEEPING.fullmatch(key_of(name)) or re.search(r"[ _-](id|ID|Id)$|[a-z](Id|ID)$", name):
+    if _BOOKKEEPING.fullmatch(key_of(name)) or _ID_ENDING.search(name):
         return True
     if (
         len(cells) < 10

@@ -7,7 +7,7 @@ import sys
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from quotorch._errors import UserError
 from quotorch.data.image_bytes import without_metadata
@@ -16,20 +16,6 @@ from quotorch.data.levels import in_8_bits, white_of
 MOST_PIXELS = 120_000_000
 DOUBT = "doubt"  # a key of `info`: how a deep image was read, if that may not be how it was meant
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
-_TURNS = dict(
-    enumerate(
-        (
-            "FLIP_LEFT_RIGHT",
-            "ROTATE_180",
-            "FLIP_TOP_BOTTOM",
-            "TRANSPOSE",
-            "ROTATE_270",
-            "TRANSVERSE",
-            "ROTATE_90",
-        ),
-        2,
-    )
-)
 
 
 def open_image(path: str, *, least: int) -> Image.Image:
@@ -93,9 +79,10 @@ def upright_rgb(image: Image.Image, source: str | IO[bytes] | None = None) -> Im
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    image.load()  # which itself turns a TIFF upright
-    with contextlib.suppress(Exception):  # a tag that can't be read turns nothing
-        image = image.transpose(Image.Transpose[_TURNS[image.getexif()[ExifTags.Base.Orientation]]])
+    image = image.copy()  # loading it turns a TIFF upright
+    # In place, the pixels are turned before the other tags are written back, which may fail.
+    with contextlib.suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
     return image
 
 

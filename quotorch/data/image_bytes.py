@@ -1,4 +1,4 @@
-"""What is read from an image file's own bytes: its depth, and a copy without its metadata."""
+"""A copy of an image file without its metadata, for one whose metadata Pillow refuses."""
 
 import contextlib
 import struct
@@ -14,12 +14,6 @@ _TIFF_PIXEL_TAGS = {  # the size, the samples, the strips or tiles, and the sett
     *range(512, 533),
 }
 _XMP = b"iTXtXML:com.adobe.xmp\0"
-
-
-def is_deep_png(path: str) -> bool:
-    with open(path, "rb") as file:
-        start = file.read(25)
-    return start.startswith(_PNG) and start[24:] == b"\x10"
 
 
 def without_metadata(path: str) -> Iterator[bytes]:

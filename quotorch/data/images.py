@@ -72,11 +72,6 @@ class Preprocessing:
     interpolation: Literal["bicubic", "bilinear", "nearest", "lanczos", "box", "hamming"] = "bicubic"
     crop_mode: Literal["center", "squash", "border"] = "center"
 
-    def later_fields(self) -> dict[str, str]:
-        """Those that the first release lacks, where they differ from what it did."""
-        usual = {"interpolation": "bicubic", "crop_mode": "center"}
-        return {name: getattr(self, name) for name in usual if getattr(self, name) != usual[name]}
-
     def open(self, path: str) -> Image.Image:
         return open_image(path, least=2 * self.size)
 

@@ -7,7 +7,7 @@ isquery, isgallery: its roles in a table of open-metric-learning.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -17,36 +17,10 @@ from quotorch._errors import UserError
 from quotorch.data.cells import key_of
 from quotorch.data.columns import ROLE_HEADERS, Head
 from quotorch.data.samples import PARTS, Samples, tidy
+from dataclasses import replace
 
-_ID_HEADERS = ("id", "ids", "uuid", "sku")
 _YES, _NO = ("true", "1", "1.0", "yes"), ("false", "0", "0.0", "no", "", "nan", "none")
 _ALSO = "\n"  # joins the notes of an image that several rows list: no cell holds one
-
-
-def note_columns(
-    head: Head, id_column: str | None, taken: Sequence[str], usual: str | None = None
-) -> dict[str, int]:
-    """The place of each note that the table has. `taken` are the columns of the inputs and the labels.
-
-    The ids are in `id_column`, or else in the `usual` one if the table has it, or else are guessed.
-    """
-    id_column = id_column or (usual if usual and head.places(usual) else None)
-    places = {key_of(name): place for place, name in enumerate(head.names) if name not in taken}
-    found = {role: places[role] for role in ("split", *ROLE_HEADERS) if role in places}
-    if id_column is not None:
-        return found | {"id": head.find(id_column, "--id-column")}
-    named = [places[name] for name in _ID_HEADERS if name in places]
-    distinct = [  # such as product_id, but not the user_id of several rows
-        place
-        for place in places.values()
-        if re.search(r"[ _-](id|ID|Id)$|[a-z](Id|ID)$", head.names[place])
-        and len(set(head.cells[place])) == len(head.cells[place])
-    ]
-    return found | ({"id": (named or distinct)[0]} if named or len(distinct) == 1 else {})
-
-
-def numbered(count: int) -> dict[str, list[str]]:
-    return {"row": list(map(str, range(count)))}
 
 
 def relative_id(image: Path, folder: Path) -> str:
@@ -54,15 +28,15 @@ def relative_id(image: Path, folder: Path) -> str:
 
 
 def merged(
-    listed: Sequence[tuple[Path, str, dict[str, str]]],
+    images: Sequence[Path], labels: Sequence[str], notes: Mapping[str, list[str]]
 ) -> tuple[list[tuple[Path, str]], dict[str, list[str]]]:
     """The labelled images and their notes. Rows with the same image, label and id are one sample."""
-    rows: dict[tuple[Path, str, str], list[dict[str, str]]] = {}
-    for row, (image, label, notes) in enumerate(listed):
-        rows.setdefault((image, label, notes["id"]), []).append(notes | {"row": str(row)})
+    rows: dict[tuple[Path, str, str], list[int]] = {}
+    for row, key in enumerate(zip(images, labels, notes["id"], strict=True)):
+        rows.setdefault(key, []).append(row)
     joined = {
-        role: [_ALSO.join(dict.fromkeys(one[role] for one in same)) for same in rows.values()]
-        for role in (*listed[0][2], "row")
+        role: [_ALSO.join(dict.fromkeys(column[row] for row in same)) for same in rows.values()]
+        for role, column in notes.items()
     }
     return [(image, label) for image, label, _ in rows], joined
 
@@ -79,6 +53,27 @@ def in_part(samples: Samples, part: str) -> Tensor:
     """Which samples are in the part "train" or "test". In undivided data, none is in either."""
     notes = samples.notes.get("split", [""] * len(samples))
     return torch.tensor([any(key_of(one) in PARTS[part] for one in note.split(_ALSO)) for note in notes])
+
+
+def part_named(present: Collection[str], split: str, source: object) -> str:
+    """Which of the values of a split column, as keys, is the part "train" or "test"."""
+    for unknown in sorted(set(present).difference(*PARTS.values())):
+        raise UserError(f"the split column of {source} has {unknown!r}, and not train, val or test")
+    name = next((name for name in PARTS[split] if name in present), None)
+    if name is None:
+        raise UserError(f"{source} has no row whose split is {split}")
+    return name
+
+
+def only_part(samples: Samples, split: str, source: object) -> Samples:
+    """The samples of one part, if a split column divides them."""
+    if split == "all" or "split" not in samples.notes:
+        return samples
+    keys = list(map(key_of, samples.notes["split"]))
+    name = part_named(keys, split, source)
+    rows = [row for row, key in enumerate(keys) if key == name]
+    numbered = replace(samples, notes={**samples.notes, "row": list(map(str, range(len(keys))))})
+    return numbered.take(torch.tensor(rows))
 
 
 def in_role(samples: Samples, role: str, source: object) -> Samples:

@@ -105,7 +105,7 @@ def _cars(root: Path) -> Iterator[Entry]:
     if (root / "cars_train").is_dir() and not (root / "car_ims").is_dir():  # the list is of other files
         return _cars_with_devkit(root)
     lists = _matlab(root / "cars_annos.mat")
-    images = _innermost(root / "car_ims").parent
+    images = innermost(root / "car_ims").parent
     return _cars_in(images, lists["annotations"], "relative_im_path", lists["class_names"])
 
 
@@ -119,11 +119,12 @@ def _cars_with_devkit(root: Path) -> Iterator[Entry]:
 
     names = found("cars_meta")["class_names"]
     for part, file in [("train", "cars_train_annos"), ("test", "cars_test_annos_withlabels")]:
-        yield from _cars_in(_innermost(root / f"cars_{part}"), found(file)["annotations"], "fname", names)
+        yield from _cars_in(innermost(root / f"cars_{part}"), found(file)["annotations"], "fname", names)
 
 
-def _innermost(folder: Path) -> Path:
-    return _innermost(folder / folder.name) if (folder / folder.name).is_dir() else folder
+def innermost(folder: Path) -> Path:
+    """An archive may have been unpacked into a folder of its own name."""
+    return innermost(folder / folder.name) if (folder / folder.name).is_dir() else folder
 
 
 _LAYOUTS = {

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from quotorch._errors import UserError
 from quotorch._labels import encode_labels, in_numeric_order
+from quotorch.data.labels import checked_labels, checked_names
 
 IMAGE_SUFFIXES = tuple(
     f".{suffix}"
@@ -41,16 +42,6 @@ def some_of(names: Sequence[object], most: int = 3) -> str:
     return ", ".join(map(str, names[:most])) + rest
 
 
-def warn_of_near_twins(path: Path, labels: set[str]) -> None:
-    seen: dict[str, str] = {}
-    for label in sorted(labels):
-        plain = unicodedata.normalize("NFKC", label).casefold().removesuffix(".0")
-        twin = seen.setdefault(re.sub(r"[\s\0_]|\.$", "", plain), label)
-        if twin != label:
-            warnings.warn(f"{path} has both {twin!r} and {label!r}, which count as two classes", stacklevel=1)
-            return
-
-
 @dataclass(frozen=True)
 class Columns:
     """Which columns of a table hold what, by their names. What is left empty is guessed."""
@@ -75,12 +66,12 @@ class Columns:
             )
         return cls(label, path, text, embedding, features, settings.get("id_column"))
 
-    def names(self) -> list[str]:
-        return list(filter(None, (self.label, self.path, self.text, self.embedding, *self.features, self.id)))
+    def inputs(self) -> list[str]:
+        """The columns that hold the samples, or their files."""
+        return [name for name in (self.path, self.text, self.embedding, *self.features) if name is not None]
 
-    def names_inputs(self) -> bool:
-        """Whether it names columns that hold the samples themselves, and not their files."""
-        return (self.text, self.embedding, self.features) != (None, None, ())
+    def names(self) -> list[str]:
+        return list(filter(None, (self.label, *self.inputs(), self.id)))
 
 
 GUESSED = Columns()
@@ -96,7 +87,7 @@ class Samples:
     columns: Columns | None = None  # those of the table that it was read from
     notes: Mapping[str, list[str]] = field(default_factory=dict)  # more about each sample: see notes.py
     id_column: str | None = None
-    numeric_order: bool = True  # false for a run of the first release, which put "10" before "2"
+    numeric_order: bool = True  # as in `StoredPlan`
 
     @property
     def kind(self) -> Literal["images", "text", "features"]:
@@ -128,6 +119,16 @@ class Samples:
             groups=self.groups and picked(self.groups),
             notes={name: picked(column) for name, column in self.notes.items()},
         )
+
+    def checked(self, source: object, *, labelled: bool, exact_labels: bool) -> "Samples":
+        """With the labels and the ids as `labels.py` takes them. `source` names the data in an error."""
+
+        def where(row: int) -> str:
+            return self.names[row] if self.kind == "images" else f"{source}, row {row}"
+
+        labels = checked_labels(self.labels, where, required=labelled, exact=exact_labels)
+        ids = {"id": checked_names(self.notes["id"], "id", where)} if "id" in self.notes else {}
+        return replace(self, labels=labels, notes={**self.notes, **ids})
 
     def without_features(self) -> "Samples":
         """For work on the labels alone, in which `take` would copy the features for nothing."""

@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from quotorch._errors import UserError
-from quotorch.data.cells import HEAD_ROWS, Row, heads_of, key_of, rows_of
-from quotorch.data.columns import LABEL_HEADERS, TEXT_HEADERS, Head, is_number, is_vector
+from quotorch.data.cells import HEAD_ROWS, Row, key_of, rows_of
+from quotorch.data.columns import LABEL_HEADERS, PATH_HEADERS, TEXT_HEADERS, Head, is_number, is_vector
+import contextlib
+from quotorch.data.samples import is_image_name
+import json
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
+_SPARK_VECTOR = ["type", "size", "indices", "values"]
 _TITLE_ROWS = 10  # at most so many rows stand above the header
 
 
 class Sheet(Protocol):
     head: Head
-    decimal_commas: bool
 
     def rows(self, places: Sequence[int]) -> Iterator[tuple[str, Sequence[Any]]]:
         """For each row, where it is in the file, in words, and its cells in these columns."""
@@ -34,27 +37,20 @@ def as_text(value: Any) -> str:
         return ""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return str(int(value) if is_whole else value).strip()
 
 
 class _Csv:
     def __init__(self, path: Path, expected: Sequence[str]) -> None:
-        heads = heads_of(path)
-        if not heads[","]:
+        self._delimiter, self._quoted = _dialect(path)
+        rows = list(islice(rows_of(path, self._delimiter, quoted=self._quoted), HEAD_ROWS))
+        if not rows:
             raise UserError(f"{path} has no rows of data")
-        # A comma may also be a decimal mark, so it loses a tie.
-        self._delimiter = max(heads, key=lambda one: (_regularity(heads[one]), one != ","))
-        if not _regularity(heads[self._delimiter]):
-            self._delimiter = ","
-        if path.suffix.lower() == ".txt" and _regularity(heads[self._delimiter]) < len(heads[","]):
-            self._delimiter = "\t"  # lines of text, whose commas part nothing
-        rows = heads[self._delimiter]
-        start, self._header = _header(
-            rows,
-            {*(key_of(name) for name in expected if not name.isdigit()), *LABEL_HEADERS, *TEXT_HEADERS}
-            - {"", "y"},
-            usual=path.suffix.lower() != ".txt",
-        )
+        known = {*(key_of(name) for name in expected if not name.isdigit()), *LABEL_HEADERS, *TEXT_HEADERS}
+        if any(map(is_image_name, rows[-1][1])):
+            known |= {*PATH_HEADERS}
+        start, self._header = _header(rows, known - {"", "y"}, usual=path.suffix.lower() != ".txt")
         names = self._header or [str(number + 1) for number in range(len(rows[start][1]))]
         self._skipped = start + bool(self._header)
         body = [cells for _, cells in rows[self._skipped :] if cells != self._header]
@@ -62,17 +58,13 @@ class _Csv:
             raise UserError(f"{path} has no rows of data")
         columns = [[cells[place] for cells in body if place < len(cells)] for place in range(len(names))]
         self.head = Head(path, names, columns)
-        numbers = [cell for column in columns for cell in column if is_number(cell)]
-        # 1,234 alone could be a thousand.
-        sure = any("," in cell and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in numbers)
-        self.decimal_commas = sure and not any("." in cell for cell in numbers)
 
     def rows(self, places: Sequence[int]) -> Iterator[tuple[str, Sequence[Any]]]:
         path, width, needed = self.head.path, len(self.head.names), max(places) + 1
-        for line, cells in islice(rows_of(path, self._delimiter, strict=True), self._skipped, None):
+        for line, cells in islice(rows_of(path, self._delimiter, quoted=self._quoted), self._skipped, None):
             if any(cells[width:]):
                 raise UserError(
-                    f"{path}, line {line} has more cells than the header: put quotes round its text"
+                    f"{path}, line {line} has more cells than the header: put quotes round a cell that holds {self._delimiter!r}"
                 )
             if len(cells) < needed:
                 raise UserError(
@@ -80,6 +72,18 @@ class _Csv:
                 )
             if cells != self._header:
                 yield f"line {line}", [cells[place] for place in places]
+
+
+def _dialect(path: Path) -> tuple[str, bool]:
+    """The delimiter that gives the most rows one width, and whether quote marks enclose cells."""
+    heads: dict[str, list[Row]] = {delimiter: [] for delimiter in ";\t|,"}  # a decimal comma loses a tie
+    for delimiter, rows in heads.items():
+        with contextlib.suppress(UserError):  # the rows before a fault count, and reading names the fault
+            rows.extend(islice(rows_of(path, delimiter), HEAD_ROWS))
+    best, suffix = max(heads, key=lambda one: _regularity(heads[one])), path.suffix.lower()
+    if suffix == ".txt" and _regularity(heads[best]) < max(1, *map(len, heads.values())):
+        return "\t", False  # lines of text, whose commas and quotes are their own
+    return best if _regularity(heads[best]) else "\t" if suffix == ".tsv" else ",", True
 
 
 def _usual_width(rows: list[Row]) -> int:
@@ -100,9 +104,9 @@ def _header(rows: list[Row], known: set[str], *, usual: bool) -> tuple[int, list
     """
     width, top = _usual_width(rows), [cells for _, cells in rows[:_TITLE_ROWS]]
     full = [
-        place
-        for place, cells in enumerate(top)
-        if len(cells) == width and sum(map(bool, cells)) >= min(2, width - (not cells[0]))
+        len(cells) == width
+        and (sum(map(bool, cells)) >= min(2, width - (not cells[0])) or any(map(is_image_name, cells)))
+        for cells in top
     ]
     distinct = {tuple(cells) for _, cells in rows if len(cells) == width}
     counts = Counter(entry for cells in distinct for entry in enumerate(cells))
@@ -110,21 +114,22 @@ def _header(rows: list[Row], known: set[str], *, usual: bool) -> tuple[int, list
     def is_data(cells: list[str]) -> bool:
         """A word that comes again in its column is a label, and no header."""
         return any(
-            is_vector(cell) or (counts[place, cell] > 1 and cell and not is_number(cell))
+            is_vector(cell) or is_image_name(cell) or (counts[place, cell] > 1 and cell and not is_number(cell))
             for place, cell in enumerate(cells)
         )
 
     names = [0 if is_data(cells) else len(known.intersection(map(key_of, cells))) for cells in top]
-    start = max(full or [0], key=lambda place: names[place])
+    starts = [at for at, cells in enumerate(top) if full[at] or (names[at] and sum(map(bool, cells)) > 1)]
+    start = max(starts or [0], key=lambda place: (names[place], full[place]))
     first, body = top[start], [cells for _, cells in rows[start + 1 :] if len(cells) == width]
     numbers = [cell for cell in first if is_number(cell)]
     counts_up = (len(numbers) > 1 or not first[0]) and numbers == list(
         map(str, range(len(numbers)))
     )  # as in pandas
-    # A word that stands above numbers, lists or repeating labels is their name.
+    # A word that stands above numbers, lists, images or repeating labels is their name.
     heads_a_column = any(
         not is_number(cell)
-        and (is_number(below[-1]) or is_vector(below[-1]) or 2 * len(set(below)) <= len(below))
+        and (is_number(below[-1]) or is_vector(below[-1]) or is_image_name(below[-1]) or 2 * len(set(below)) <= len(below))
         for cell, below in zip(first, zip(*body, strict=True), strict=False)
     )
     like_names = usual and not numbers and all(len(cell.split()) <= 2 for cell in first)
@@ -133,25 +138,41 @@ def _header(rows: list[Row], known: set[str], *, usual: bool) -> tuple[int, list
 
 
 class _Parquet:
-    decimal_commas = False
-
     def __init__(self, path: Path) -> None:
         self._path = path
         batch = next(self._batches(None, HEAD_ROWS), None)
         if batch is None or not batch.num_rows:
             raise UserError(f"{path} has no rows of data")
-        cells = [
-            [as_text(cell[:4] if isinstance(cell, list) else cell) for cell in _values(one)]
-            for one in batch.columns
-        ]
+        self._class_labels = _class_label_columns(batch.schema.metadata or {})
+        cells: list[list[str]] = [[] for _ in batch.columns]
+        for place, column in enumerate(cells):
+            with contextlib.suppress(UserError):  # it matters only if the column is used
+                values = self._values(batch, place)
+                column += [as_text(cell[:4] if isinstance(cell, list) else cell) for cell in values]
         self.head = Head(path, batch.schema.names, cells)
 
     def rows(self, places: Sequence[int]) -> Iterator[tuple[str, Sequence[Any]]]:
         names, row = [self.head.names[place] for place in places], 0
         for batch in self._batches(list(dict.fromkeys(names)), 1024):
-            for cells in zip(*(_values(batch.column(name)) for name in names), strict=True):
+            for cells in zip(*(self._values(batch, name) for name in names), strict=True):
                 yield f"row {row}", cells
                 row += 1
+
+    def _values(self, batch: Any, key: int | str) -> list[Any]:
+        import pyarrow
+
+        column, name = batch.column(key), batch.schema.field(key).name
+        try:
+            if isinstance(column, pyarrow.DictionaryArray):
+                places = column.indices.to_pylist()
+                known = {place: column.dictionary[place].as_py() for place in set(places) - {None}}
+                return [known.get(place) for place in places]
+            values = column.to_pylist()
+            if isinstance(column, pyarrow.StructArray) and [one.name for one in column.type] == _SPARK_VECTOR:
+                return [vector and _dense(vector) for vector in values]
+        except (OverflowError, ValueError, TypeError, IndexError, KeyError) as error:
+            raise UserError(f"the column {name!r} of {self._path} can't be read: {error}") from error
+        return [None if one == -1 else one for one in values] if name in self._class_labels else values
 
     def _batches(self, names: list[str] | None, size: int) -> Iterator[Any]:
         import pyarrow
@@ -171,11 +192,18 @@ class _Parquet:
             raise UserError(f"{self._path} is no Parquet file, or is damaged: {error}") from error
 
 
-def _values(column: Any) -> list[Any]:
-    import pyarrow
+def _class_label_columns(metadata: dict[bytes, bytes]) -> set[str]:
+    """Those of Hugging Face's type `ClassLabel`, in which −1 means "no label"."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+        return {name for name, one in features.items() if isinstance(one, dict) and one.get("_type") == "ClassLabel"}
+    return set()
 
-    if not isinstance(column, pyarrow.DictionaryArray):
-        return column.to_pylist()
-    places = column.indices.to_pylist()
-    known = {place: column.dictionary[place].as_py() for place in set(places) - {None}}
-    return [known.get(place) for place in places]
+
+def _dense(vector: dict[str, Any]) -> list[float]:
+    if vector["indices"] is None:
+        return vector["values"]
+    entries = [0.0] * vector["size"]
+    for place, value in zip(vector["indices"], vector["values"], strict=True):
+        entries[place] = value
+    return entries

@@ -1,191 +1,134 @@
-"""A table of image paths and labels, as people and spreadsheets save it."""
+"""The samples of a table: a row for each image file, text, embedding or set of numbers."""
 
 import os
 import unicodedata
 import warnings
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
 
 from quotorch._errors import UserError
-from quotorch.data.cells import HEAD_ROWS, Row, heads_of, key_of, rows_of
-from quotorch.data.columns import ROLE_HEADERS, Head
-from quotorch.data.notes import merged, note_columns, relative_id
-from quotorch.data.samples import (
-    GUESSED,
-    PARTS,
-    Columns,
-    Samples,
-    is_image_name,
-    some_of,
-    tidy,
-    warn_of_near_twins,
-)
-from quotorch.data.sheets import PARQUET_SUFFIXES, as_text, open_sheet
+from quotorch.data.cells import key_of
+from quotorch.data.columns import ID_HEADERS, choose_columns, note_columns
+from quotorch.data.labels import checked_labels, checked_names
+from quotorch.data.notes import merged, part_named, relative_id
+from quotorch.data.numbers import features_in, has_decimal_commas
+from quotorch.data.samples import PARTS, Columns, Samples, is_image_name, some_of, tidy
+from quotorch.data.sheets import Sheet, as_text, open_sheet
 
-_LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "classid", "target")
-_NO_LABELS = ("", "split", *ROLE_HEADERS)
-_PATH_HEADERS = ("path", "filepath", "imagepath", "file", "filename", "image")
+# Is told each row's columns, its input and the texts of its other cells, and may refuse the table.
+RowCheck = Callable[[Columns, Any, list[str]], None]
 
 
-def lists_images(path: Path, *, on_disk: bool = True) -> bool:
-    """Whether a table's rows name image files. A text that happens to end in ".png" is not enough.
-
-    With `on_disk`, a doubt is settled by whether the first such file exists.
-    """
-    rows = _parquet_rows(path, HEAD_ROWS) if _is_parquet(path) else max(heads_of(path).values(), key=_fitness)
-    names = [name for _, cells in rows for name in list(filter(is_image_name, cells))[:1]]
-    return bool(names) and (
-        2 * len(names) >= len(rows) - 1 or (on_disk and bool(_located(path.parent, names[0])))
-    )
+@dataclass
+class _Rows:
+    inputs: list[Any] = field(default_factory=list)  # texts, the names of images, or arrays
+    places: list[str] = field(default_factory=list)  # such as "line 5"
+    notes: dict[str, list[str]] = field(default_factory=dict)  # and the labels, under "label"
 
 
 def read_table(
     path: Path,
     split: str,
     labelled: bool,
-    given: Columns = GUESSED,
-    before: Columns = GUESSED,
+    given: Columns,
+    before: Columns,
+    check_row: RowCheck | None = None,
     *,
     with_notes: bool = False,
+    exact_labels: bool = False,
 ) -> Samples:
-    header, rows = _header_and_rows(path, [*given.names(), *before.names()])
-    head = Head(path, header, [[_cell(row, at) for _, row in rows[:HEAD_ROWS]] for at in range(len(header))])
-    known = [name if name and head.places(name) else None for name in (before.path, before.label)]
-    columns = Columns(path=given.path or known[0], label=given.label or known[1])
-    where = head.find(columns.path, "--path-column") if columns.path else _path_column(path, header, rows)
-    if columns.label:
-        which: int | None = head.find(columns.label, "--label-column")
+    sheet = open_sheet(path, [*given.names(), *before.names()])
+    columns = choose_columns(sheet.head, given, before, labelled=labelled)
+    noted = note_columns(sheet.head, columns, given.id, before.id)
+    part = None
+    if split != "all" and "split" in noted:  # the other parts may lack their labels or their files
+        part = part_named({key_of(as_text(cell)) for _, (cell,) in sheet.rows([noted["split"]])}, split, path)
+    beside = {role: at for role, at in noted.items() if with_notes or role == "split"}
+    if columns.label is not None:
+        beside["label"] = sheet.head.find(columns.label, "--label-column")
+    rows = _read(sheet, columns, beside, part, check_row)
+
+    def where(row: int) -> str:
+        return f"{path}, {rows.places[row]}"
+
+    notes, id_column = rows.notes, sheet.head.names[beside["id"]] if "id" in beside else None
+    labels = notes.pop("label", [""] * len(rows.inputs))
+    labels = checked_labels(labels, where, required=labelled, exact=exact_labels)
+    if id_column is not None:
+        notes["id"] = checked_names(notes["id"], "id", where)
+        is_guess = not (given.id or before.id or key_of(id_column) in ID_HEADERS)
+        if is_guess and len(set(notes["id"])) < len(labels):  # the guess saw only the first rows
+            del notes["id"]
+            id_column = None
+    if columns.path is not None:
+        samples = _of_images(path, rows, labels, with_notes)
+    elif columns.text is not None:
+        samples = Samples(rows.inputs, labels, is_text=True, notes=notes)
     else:
-        which = _label_column(path, header, rows, where, labelled)
-    noted = (
-        note_columns(head, given.id, [_cell(header, where), _cell(header, which)], before.id)
-        if with_notes
-        else {}
-    )
-    labels: dict[Path, str] = {}
-    listed, missing = [], []
-    for line, cells in _rows_of_part(path, header, rows, split):
-        if cells == header:
+        names = [f"row {row}" for row in notes["row"]]
+        samples = Samples(names, labels, torch.from_numpy(np.stack(rows.inputs)), notes=notes)
+        if labelled and columns.features and not given.features and not before.features:
+            _refuse_copies_of_the_label(samples, columns, path)
+    return replace(samples, columns=columns, id_column=id_column, notes=samples.notes if with_notes else {})
+
+
+def _read(
+    sheet: Sheet, columns: Columns, beside: dict[str, int], part: str | None, check_row: RowCheck | None
+) -> _Rows:
+    head, inputs = sheet.head, columns.inputs()
+    rows, commas = _Rows(notes={role: [] for role in (*beside, "row")}), has_decimal_commas(head, columns.features)
+    places = [*(head.find(name, "reading") for name in inputs), *beside.values()]
+    for row, (place, cells) in enumerate(sheet.rows(places)):
+        notes = {role: tidy(as_text(cell)) for role, cell in zip(beside, cells[len(inputs) :], strict=True)}
+        if part is not None and key_of(notes["split"]) != part:
             continue
-        name, label = _cell(cells, where), tidy(_cell(cells, which))
+        where, value = f"{head.path}, {place}", None
+        if columns.path is None and columns.text is None:
+            value = features_in(cells[: len(inputs)], columns, where, decimal_commas=commas)
+            if rows.inputs and len(value) != len(rows.inputs[0]):
+                raise UserError(f"{where} has {len(value)} numbers, and the first row has {len(rows.inputs[0])}")
+        elif not (value := tidy(as_text(cells[0])) if columns.path is None else as_text(cells[0])):
+            what = "text" if columns.path is None else "image"
+            raise UserError(f"{where} has no {what} in the column {inputs[0]!r}: fill it in, or delete the row")
+        if check_row is not None:
+            check_row(columns, value, list(notes.values()))
+        rows.inputs.append(value)
+        rows.places.append(place)
+        for role, note in (*notes.items(), ("row", str(row))):
+            rows.notes[role].append(note)
+    if not rows.inputs:
+        raise UserError(f"{head.path} has no rows of data")
+    return rows
+
+
+def _of_images(path: Path, rows: _Rows, labels: list[str], with_notes: bool) -> Samples:
+    """Rows that name one image are one sample, unless their ids or their labels differ."""
+    images, missing = [], []
+    label_of: dict[Path, str] = {}
+    for name, label, place in zip(rows.inputs, labels, rows.places, strict=True):
         if not is_image_name(name):
-            raise UserError(f"{path}, line {line}: {name!r} is no image's path. Correct or delete the line")
-        if header and any(cells[len(header) :]):
-            raise UserError(f"{path}, line {line} has more cells than the header: put quotes round the label")
-        if labelled and not label:
-            raise UserError(f"{path}, line {line}: {name} has no label")
-        image = _located(path.parent, name)
-        if image is None:
-            missing.append(f"{name} (line {line})")
+            raise UserError(f"{path}, {place}: {name!r} is no image of a format that is read, such as JPEG or PNG")
+        if (image := _located(path.parent, name)) is None:
+            missing.append(f"{name} ({place})")
             continue
-        if labels.setdefault(image, label) != label:
-            fault = f"{path}, line {line}: {name} is labelled both {labels[image]!r} and {label!r}"
+        images.append(image)
+        if label_of.setdefault(image, label) != label:
+            fault = f"{path}, {place}: {name} is labelled both {label_of[image]!r} and {label!r}"
             if not with_notes:
                 raise UserError(fault)
             warnings.warn(fault, stacklevel=1)  # `audit` lists it
-        if with_notes:
-            own = {role: tidy(_cell(cells, place)) for role, place in noted.items()}
-            listed.append((image, label, {"id": relative_id(image, path.parent)} | own))
     if missing:
         raise UserError(
-            f"{path} names images that don't exist: {some_of(missing)}. Paths start at its folder"
-            + (". To read its other columns, name them: see --help" if len(header) > 2 else "")
+            f"{path} names images that don't exist: {some_of(missing)}. Paths start at its folder. "
+            "To read other columns, name them: see --help"
         )
-    warn_of_near_twins(path, set(labels.values()))
-    if not with_notes:
-        return Samples.of_images(labels.items())
-    return replace(Samples.of_images(*merged(listed)), id_column=_cell(header, noted.get("id")) or None)
-
-
-def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in PARQUET_SUFFIXES
-
-
-def _parquet_rows(path: Path, most: int | None = None) -> list[Row]:
-    """As the lines of a CSV file, with the header first. Columns of lists are left empty."""
-    sheet = open_sheet(path)
-    rows = (cells for _, cells in islice(sheet.rows(range(len(sheet.head.names))), most))
-    texts = (["" if isinstance(cell, list) else as_text(cell) for cell in cells] for cells in rows)
-    return list(enumerate([sheet.head.names, *texts], 1))
-
-
-def _header_and_rows(path: Path, expected: list[str]) -> tuple[list[str], list[Row]]:
-    """The rows from the first image on, and the row before them. Titles above that are skipped."""
-    if _is_parquet(path):
-        rows = _parquet_rows(path)
-    else:  # the delimiter is the one that parts the most paths from their neighbours
-        heads = heads_of(path)
-        rows = list(rows_of(path, max(heads, key=lambda delimiter: _fitness(heads[delimiter]))))
-    start = next((index for index, (_, cells) in enumerate(rows) if any(map(is_image_name, cells))), None)
-    if start is None:
-        raise UserError(
-            f"{path} names no image: give it a path and a label column, and save it as “CSV UTF-8”"
-        )
-    known = {*_LABEL_HEADERS, *_PATH_HEADERS, *map(key_of, expected)}
-    above = [cells for _, cells in rows[:start]]
-    named = [cells for cells in above if {*map(key_of, cells)} & known]
-    if named and named[-1] is not above[-1]:  # rows between the header and the first image are faulty data
-        start = above.index(named[-1]) + 1
-    header = rows[start - 1][1] if start else []
-    return header if named or sum(map(bool, header)) > 1 else [], rows[start:]
-
-
-def _rows_of_part(path: Path, header: list[str], rows: list[Row], split: str) -> list[Row]:
-    column = next((index for index, cell in enumerate(header) if key_of(cell) == "split"), None)
-    if column is None or split == "all":
-        return rows
-    parts = {name: part for part, names in PARTS.items() for name in names}
-    for line, cells in rows:
-        if cells != header and key_of(_cell(cells, column)) not in parts:
-            raise UserError(
-                f"{path}, line {line}: its split is {_cell(cells, column)!r}, not train, val or test"
-            )
-    present = {key_of(_cell(cells, column)) for _, cells in rows}
-    name = next((name for name in PARTS[split] if name in present), None)
-    if name is None:
-        raise UserError(f"{path} has no row whose split is {split}")
-    return [(line, cells) for line, cells in rows if key_of(_cell(cells, column)) == name]
-
-
-def _fitness(rows: list[Row]) -> tuple[int, int]:
-    with_image = [cells for _, cells in rows if any(map(is_image_name, cells))]
-    return len(with_image), sum(len(cells) > 1 for _, cells in rows)
-
-
-def _path_column(path: Path, header: list[str], rows: list[Row]) -> int:
-    first = next(cells for _, cells in rows if any(map(is_image_name, cells)))
-    columns = [column for column, cell in enumerate(first) if is_image_name(cell)]
-    named = [column for name in _PATH_HEADERS for column in columns if key_of(_cell(header, column)) == name]
-    if len(columns) > 1 and not named:
-        raise UserError(
-            f"several columns of {path} hold images: head the right one “path”, or give --path-column"
-        )
-    return (named or columns)[0]
-
-
-def _label_column(path: Path, header: list[str], rows: list[Row], where: int, labelled: bool) -> int | None:
-    for name in _LABEL_HEADERS:
-        named = [column for column, cell in enumerate(header) if key_of(cell) == name]
-        if len(named) > 1:
-            raise UserError(f"{path} has {len(named)} columns headed {header[named[0]]!r}: keep one")
-        if named:
-            return named[0]
-    filled = {column for _, cells in rows for column, cell in enumerate(cells) if cell} - {where}
-    if header and len(filled) > 1:  # row numbers have no header
-        filled = {column for column in filled if key_of(_cell(header, column)) not in _NO_LABELS}
-    if len(filled) > 1:
-        filled = {column for column in filled if key_of(_cell(header, column)) != "id"}
-    if len(filled) != 1 and labelled:
-        raise UserError(
-            f"{path} has {len(filled)} columns beside its paths: head the one of the classes “label”"
-            + (f", or give --label-column one of {some_of(list(map(repr, header)), 12)}" if header else "")
-        )
-    return filled.pop() if len(filled) == 1 else None
-
-
-def _cell(cells: list[str], column: int | None) -> str:
-    return cells[column] if column is not None and column < len(cells) else ""
+    ids = {"id": [relative_id(image, path.parent) for image in images]}
+    return Samples.of_images(*merged(images, labels, ids | rows.notes))
 
 
 def _located(folder: Path, name: str) -> Path | None:
@@ -195,3 +138,18 @@ def _located(folder: Path, name: str) -> Path | None:
         folder / one for one in (name, forward, tidy(forward), unicodedata.normalize("NFD", forward))
     )
     return next((path for path in spellings if os.path.isfile(path)), None)
+
+
+def _refuse_copies_of_the_label(samples: Samples, columns: Columns, path: Path) -> None:
+    """A column that numbers the classes would give perfect scores, and a useless model."""
+    assert samples.features is not None
+    codes, features = samples.codes(), samples.features
+    one_of_each = torch.empty(int(codes.max()) + 1, features.shape[1]).index_copy_(0, codes, features)
+    if 2 * len(one_of_each) > len(codes) or len(one_of_each) < 2:
+        return
+    for place in (one_of_each[codes] == features).all(0).nonzero()[:, 0].tolist():
+        if len(one_of_each[:, place].unique()) == len(one_of_each):
+            raise UserError(
+                f"the column {columns.features[place]!r} of {path} only repeats the label: "
+                "delete it, or name the features with --feature-columns"
+            )

@@ -10,6 +10,8 @@ from matplotlib.lines import Line2D
 from sklearn.manifold import TSNE
 from torch import Tensor
 
+from quotorch._files import save_figure
+
 _MOST_POINTS = 2000
 
 
@@ -38,4 +40,4 @@ def save_tsne(
     for text in legend.get_texts():
         text.set_parse_math(False)
     figure.suptitle(f"{title}: t-SNE of {len(shown):,} test images")
-    figure.savefig(path, dpi=110)
+    save_figure(figure, path, dpi=110)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quotorch._labels import Labels, encode_labels
 from quotorch._precision import off_mps, working_dtype
+from quotorch._arrays import as_tensor
 
 Embeddings = Tensor | np.ndarray
 
@@ -20,8 +21,7 @@ def warn_of_one_class(labels: Labels, gallery_labels: Labels | None = None) -> N
 
 
 def checked_embeddings(embeddings: Embeddings, codes: Tensor, name: str) -> Tensor:
-    if not isinstance(embeddings, Tensor):
-        embeddings = torch.from_numpy(np.require(embeddings, requirements=["C", "W"]))
+    embeddings = as_tensor(embeddings)
     if embeddings.dim() != 2 or embeddings.numel() == 0:
         raise ValueError(f"`{name}` has shape {tuple(embeddings.shape)}: give a non-empty (n, width) array")
     if len(embeddings) != len(codes):

@@ -48,7 +48,7 @@ class Centers(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "resizes" not in state:  # pickled by version 0.1, which had no such hook
+        if "resizes" not in state:  # absent from pickles that predate the hook
             self._resize_on_loading()
 
     def _resize_on_loading(self) -> None:

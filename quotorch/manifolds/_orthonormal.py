@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quotorch._checks import check_choice
 from quotorch._device import may_check_results
+from quotorch._old_formats import with_added_attributes
 from quotorch._precision import in_working_precision, widest
 from quotorch._protocols import Chart, Stepper
 from quotorch.manifolds._linalg import add_product_, identity_like, polar_factor, product, sym
@@ -17,11 +18,11 @@ from quotorch.manifolds._qr import q_factor, write_q_factor_
 from quotorch.manifolds._unchecked import exact_product, shortened, unchecked_q_factor
 
 
+@with_added_attributes
 class Orthonormal(TallMatrices):
     """The Stiefel manifold with the QR retraction. Subclasses override what differs for them."""
 
     _takes_complex = True
-    precision = "full"  # pickles of the first release have none
 
     def __init__(self, *, precision: str = "full") -> None:
         super().__init__()

@@ -9,11 +9,13 @@ import torch
 from geoopt.utils import size2shape
 from torch import Tensor
 
+from quotorch._old_formats import with_added_attributes
 from quotorch._precision import working_dtype
 from quotorch._protocols import has_likeness
 from quotorch.manifolds._matrix import Verdict
 
 
+@with_added_attributes
 class WeightManifold(geoopt.Manifold):
     """The layer weights of one shape whose matrices lie on the manifold `base`.
 
@@ -31,9 +33,6 @@ class WeightManifold(geoopt.Manifold):
             of them.
     """
 
-    # Pickles of the first release lack these.
-    flipped = False
-    batched = False
     moved: float | None = None  # how far `constrain` moved the weight, as a share of its norm
     place: tuple[torch.device, torch.dtype] | None = None  # of the weight, when `follow` last saw it
 

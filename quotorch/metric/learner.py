@@ -15,7 +15,7 @@ from torch import Tensor
 
 from quotorch._checks import check_count
 from quotorch._labels import in_numeric_order
-from quotorch._magnitudes import check_magnitudes, unit_length
+from quotorch._magnitudes import Range, check_magnitudes, range_of, unit_length
 from quotorch._precision import no_autocast
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
@@ -23,11 +23,14 @@ from quotorch.metric.choosing import USUAL_ITERATIONS, Search
 from quotorch.metric.projection import Projection, ProjectionLayer, Recipe
 from quotorch.metric.sentences import append_projection
 from quotorch.metric.splits import Split, split, without_copies
+from quotorch._arrays import as_tensor, stacked
+from quotorch._old_formats import with_added_attributes
 
 _USUAL_WIDTH = 64
 _JUDGED_SHARE = 0.2
 
 
+@with_added_attributes
 class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Learns a linear map under which samples of one class are near each other. There is nothing to tune.
 
@@ -41,6 +44,8 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         normalize: Whether the embeddings are scaled to length one, so that they suit a cosine index too.
             With `"auto"`, the held-out scores decide.
         max_iterations: The most steps of the solver in one fit. With 0, the map is the closed-form start.
+        keep_extremes: Take features that lie far beyond the rest of their column as true values. By default
+            `fit` and `transform` refuse them, as a mark for missing data such as −9999 spoils every distance.
         device: Where `fit` computes, such as `"cuda"`. The fitted map is kept as NumPy arrays.
         progress: Show progress bars on stderr.
         random_state: Decides which samples are held out.
@@ -65,6 +70,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         unseen_classes: bool = False,
         normalize: bool | str = "auto",
         max_iterations: int = USUAL_ITERATIONS,
+        keep_extremes: bool = False,
         device: str | torch.device = "cpu",
         progress: bool = False,
         random_state: Any = 0,
@@ -73,6 +79,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         self.unseen_classes = unseen_classes
         self.normalize = normalize
         self.max_iterations = max_iterations
+        self.keep_extremes = keep_extremes
         self.device = device
         self.progress = progress
         self.random_state = random_state
@@ -106,6 +113,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
                 projection = search.fit(rows, recipe, "refitting")
         self.settings_, self.trials_ = dataclasses.asdict(recipe), [trial.as_dict() for trial in trials]
         self.mean_, self.components_ = projection.mean.cpu().numpy(), projection.matrix.cpu().numpy()
+        self._feature_range = range_of(search.x)
         self._n_features_out = search.width  # from which scikit-learn names the columns
         return self
 
@@ -119,7 +127,8 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
             An (n, n_components) array, in float32 for float32 or narrower features, and else in float64.
         """
         check_is_fitted(self, "components_")
-        x = _as_tensor(validate_data(self, _as_array(X), reset=False, **_FEATURES))
+        x = _finite_tensor(validate_data(self, _as_array(X), reset=False, **_FEATURES))
+        self._check_magnitudes(x, self._feature_range)
         with no_autocast(x.device):
             return self._projection()(x).numpy()
 
@@ -192,8 +201,8 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         if self.unseen_classes not in (True, False):
             raise ValueError(f"unseen_classes is {self.unseen_classes!r}: give True or False")
         X, y = validate_data(self, _as_array(X), _as_array(y), **_FEATURES)
-        x = _as_tensor(X)
-        check_magnitudes(x, warn=True)
+        x = _finite_tensor(X)
+        self._check_magnitudes(x, None)
         check_classification_targets(y := np.array(y.tolist()) if y.dtype == object else y)
         classes, codes = np.unique(y, return_inverse=True)
         if len(classes) < 2:
@@ -224,6 +233,10 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
             progress=bool(self.progress),
         )
 
+    def _check_magnitudes(self, x: Tensor, trained_on: Range | None) -> None:
+        if not self.keep_extremes:
+            check_magnitudes(x, trained_on=trained_on, names=list(getattr(self, "feature_names_in_", ())))
+
     def _judge(self, search: Search, judged: Split | None, recipe: Recipe) -> None:
         self.held_out_: str | None = None
         self.scores_: dict[str, dict[str, float]] | None = None
@@ -250,12 +263,13 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         )
 
 
-# `_as_tensor` checks for NaN instead, as it can name the cell.
+# `_finite_tensor` checks for NaN instead, as it can name the cell.
 _FEATURES: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
 
 
 def _as_array(values: Any) -> Any:
     """Tensors become arrays, and narrow numbers float32, which holds them in half of float64's memory."""
+    values = stacked(values)
     if isinstance(values, Tensor):
         values = values.detach().cpu()
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
@@ -267,8 +281,8 @@ def _as_array(values: Any) -> Any:
     return values.astype(np.float32) if narrow else values
 
 
-def _as_tensor(features: np.ndarray) -> Tensor:
-    x = torch.from_numpy(np.require(features, requirements=["C", "W"]))
+def _finite_tensor(features: np.ndarray) -> Tensor:
+    x = as_tensor(features)
     broken = (~(x.amax(1).isfinite() & x.amin(1).isfinite())).nonzero()
     if len(broken):
         row = int(broken[0])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quotorch._errors import UserError
+from quotorch._old_formats import has_logits_as_features
 from quotorch.data.images import Preprocessing
 from quotorch.models.names import DINO, LEAST_IMAGE_SIZE, SCRATCH
 
@@ -67,7 +68,10 @@ def rebuild_backbone(
 ) -> Backbone:
     """The backbone of a stored run, which keeps its width and preprocessing whatever a new run would get."""
     built = build_backbone(
-        name, pretrained=pretrained and download, size=preprocessing.size, keep_logits=width == 1000
+        name,
+        pretrained=pretrained and download,
+        size=preprocessing.size,
+        keep_logits=has_logits_as_features(width),
     )
     return Backbone(built.network, preprocessing, pretrained=pretrained)
 
@@ -75,7 +79,7 @@ def rebuild_backbone(
 def build_backbone(name: str, *, pretrained: bool, size: int | None, keep_logits: bool = False) -> Backbone:
     """Only names from registries are taken, so that a run's folder can't point at a file or an address.
 
-    With `keep_logits`, a classifier that ends in a convolution keeps it, as in runs of the first release.
+    With `keep_logits`, a classifier that ends in a convolution keeps it.
     """
     if name == SCRATCH:
         parts = _convnet(size or 48)

@@ -16,8 +16,6 @@ from quotorch._errors import UserError
 
 Value = TypeVar("Value")
 _LOOK_UP = "SELECT CAST(features AS BLOB), crc FROM checked WHERE file = ?"
-# The first release's table has no checksums. It is only read, so no later row can pass for one of its own.
-_LOOK_UP_OLD = "SELECT CAST(features AS BLOB) FROM images WHERE file = ?"
 
 
 class Cache:
@@ -46,13 +44,10 @@ class Cache:
         self._database.close()
 
     def _fill(self, table: np.ndarray, keys: Sequence[bytes]) -> list[int]:
-        missing, ask = [], self._database.execute
-        has_old = ask("SELECT 1 FROM sqlite_master WHERE name = 'images'").fetchone()
+        missing = []
         for row, key in enumerate(keys):
-            content, crc = ask(_LOOK_UP, (key,)).fetchone() or (None, None)
-            if not content or crc != zlib.crc32(key + content):
-                (content,) = (has_old and ask(_LOOK_UP_OLD, (key,)).fetchone()) or (None,)
-            if content and len(content) == table[row].nbytes:
+            content, crc = self._database.execute(_LOOK_UP, (key,)).fetchone() or (None, None)
+            if content and crc == zlib.crc32(key + content) and len(content) == table[row].nbytes:
                 table[row] = np.frombuffer(content, np.float32)
             else:
                 missing.append(row)
@@ -86,16 +81,38 @@ def cache_folder() -> Path:
 
 
 def digest_of(network: torch.nn.Module, settings: object) -> str:
-    """A name for all that a network's features depend on: its weights, and these settings."""
+    """A name for a network's weights and these settings. Indexes store it, so its value must not change."""
     digest = hashlib.sha256(repr(settings).encode())
     for tensor in network.state_dict().values():
         digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:24]
 
 
+def identity_of(path: str | Path) -> bytes:
+    """A key that changes when the file does."""
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    return os.fsencode(f"{os.path.abspath(path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+
+
+class NoCache:
+    """For queries, which seldom come again."""
+
+    def look_up(self, keys: Sequence[bytes], width: int) -> tuple[np.ndarray, list[int]]:
+        return np.empty((len(keys), width), dtype=np.float32), list(range(len(keys)))
+
+    def add(self, keys: Sequence[bytes], features: np.ndarray) -> None:
+        pass
+
+
 @contextlib.contextmanager
-def opened(digest: str) -> Iterator[Cache]:
-    path = cache_folder() / f"features-1-{digest}.sqlite"
+def opened(digest: str | None) -> Iterator[Cache | NoCache]:
+    if digest is None:
+        yield NoCache()
+        return
+    path = cache_folder() / f"features-2-{digest}.sqlite"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.closing(Cache(path)) as cache:

@@ -11,11 +11,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from quotorch._errors import UserError
-from quotorch._magnitudes import check_magnitudes, unit_length
+from quotorch._magnitudes import Range, check_magnitudes, unit_length
+from quotorch._old_formats import with_added_attributes
 from quotorch.data.decoding import DOUBT, upright_rgb
 from quotorch.data.images import warn_of_doubts
-from quotorch.data.memory import by_column_names
-from quotorch.data.samples import tidy
+from quotorch.data.frames import Frame, column_names
+from quotorch._arrays import as_tensor, stacked
+from quotorch.data.samples import Columns, tidy
 from quotorch.models.backbones import Backbone
 from quotorch.models.text import TextEncoder
 
@@ -38,7 +40,7 @@ def _by_position(values: Any) -> Any:
         return values
     if not hasattr(values, "__array__"):
         return list(values)
-    array = np.array(values, order="C")
+    array = np.array(stacked(values), order="C")
     if array.dtype.kind not in "OUT":
         return array
     return (array[:, 0] if array.ndim == 2 and array.shape[1] == 1 else array).tolist()
@@ -71,6 +73,7 @@ class Head(nn.Module):
         return unit_length(self.layer(features - self.center))
 
 
+@with_added_attributes
 class Embedder(nn.Module):
     """The model that `train` saves and `load` returns. Its embeddings have length one.
 
@@ -78,20 +81,19 @@ class Embedder(nn.Module):
     with values from 0 to 1.
     """
 
-    text: TextEncoder | None = None  # a model that was pickled by the first release has none
-    _columns: tuple[str, ...] = ()  # the names of the features, if it was trained on a table
-
     def __init__(
         self,
         architecture: Architecture,
         backbone: Backbone | None,
         text: TextEncoder | None = None,
         columns: tuple[str, ...] = (),
+        feature_range: Range | None = None,
     ) -> None:
         super().__init__()
         self.architecture = architecture
         self.text = text
-        self._columns = columns
+        self._columns = columns  # the names of the features, if it was trained on a table
+        self._feature_range = feature_range
         self.backbone = backbone
         self.head = Head(architecture)
         if architecture.relation:
@@ -111,12 +113,14 @@ class Embedder(nn.Module):
         return self.head(inputs if self.backbone is None else self.backbone(inputs))
 
     @torch.no_grad()
-    def embed(self, inputs: Inputs) -> Tensor:
+    def embed(self, inputs: Inputs, *, keep_extremes: bool = False) -> Tensor:
         """Embed samples as users have them.
 
         Args:
             inputs: What the model was trained on: image files or PIL images, texts, or an array of features.
                 If it was trained on named columns, those of a data frame are found by their names.
+            keep_extremes: Take features far beyond those of the training data as true values. By default they
+                are refused, as they may be marks for missing data.
 
         Returns:
             The (n, dim) embeddings, on the CPU.
@@ -124,14 +128,18 @@ class Embedder(nn.Module):
         was_training, device = self.training, self.head.center.device
         if isinstance(inputs, str | os.PathLike | Image.Image):
             inputs = [inputs]
-        inputs = _by_position(by_column_names(inputs, self._columns))
+        if column_names(inputs):
+            inputs = Frame(inputs, before=Columns(features=self._columns)).inputs()
+        inputs = _by_position(inputs)
         if self.text is not None:
             texts: list[Any] = list(inputs)
             if not all(isinstance(text, str) for text in texts):
                 raise UserError("this model was trained on text: give a list of strings")
-            inputs = self.text.features([tidy(text.strip()) for text in texts], device)
+            inputs = self.text.features([tidy(text.strip()) for text in texts], device, cached=False)
         elif self.backbone is None and len(inputs):
             inputs = self._features(inputs)
+            if not keep_extremes:
+                self._check_magnitudes(inputs)
         try:
             self.eval()
             parts = [
@@ -157,13 +165,13 @@ class Embedder(nn.Module):
     def _features(self, inputs: Inputs) -> Tensor:
         if isinstance(inputs[0], str | os.PathLike | Image.Image):
             raise UserError("this model was trained on features: give an array of them")
-        with np.errstate(over="ignore"):  # torch takes neither another byte order nor long doubles
-            rows = np.asarray(inputs, dtype=np.float32) if isinstance(inputs[0], np.ndarray) else inputs
-        features = torch.as_tensor(rows, dtype=torch.float32)
+        features = as_tensor(inputs).float()
         if features.dim() != 2 or features.shape[1] != self.architecture.features:
             raise UserError(f"this model takes features of shape (n, {self.architecture.features})")
-        check_magnitudes(features)
         return features
+
+    def _check_magnitudes(self, features: Tensor) -> None:
+        check_magnitudes(features, trained_on=self._feature_range, names=self._columns)
 
     def _batch(self, inputs: Any) -> Tensor:
         if self.backbone is None:

@@ -5,7 +5,6 @@ import dataclasses
 import importlib.util
 import json
 import logging
-import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,10 +12,13 @@ from pathlib import Path
 import torch
 
 from quotorch._errors import UserError
+from quotorch._files import replacing
 from quotorch.metric.sentences import append_projection
 from quotorch.models.embedder import Embedder
 from quotorch.models.text import no_progress_bar
 from quotorch.nn import release
+
+ONNX_MARK = "Exported by quotorch"
 
 
 def as_onnx(model: Embedder) -> tuple[bytes, str, tuple[int, ...]]:
@@ -36,6 +38,7 @@ def as_onnx(model: Embedder) -> tuple[bytes, str, tuple[int, ...]]:
             verbose=False,
         )
     assert program is not None
+    program.model.doc_string = ONNX_MARK
     if steps is not None:
         program.model.metadata_props["preprocessing"] = json.dumps(dataclasses.asdict(steps))
     return program.model_proto.SerializeToString(), name, shape
@@ -44,20 +47,13 @@ def as_onnx(model: Embedder) -> tuple[bytes, str, tuple[int, ...]]:
 def write_sentence_model(model: Embedder, folder: Path) -> None:
     """Save a text model with its head. The folder is whole or absent, and takes the place of no files."""
     assert model.text is not None
-    folder = folder.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists already: remove it, or give --out a new or empty folder")
     encoder, head = model.text.own_copy(), release(model.head)
     append_projection(encoder, head.layer.weight, head.center, normalize=True)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-        written = Path(scratch, "model")
-        with no_progress_bar():
-            # The card would be the text model's own, and describe other embeddings.
-            encoder.save(str(written), create_model_card=False)
-        if folder.exists():
-            folder.rmdir()
-        written.rename(folder)
+    with replacing(folder) as scratch, no_progress_bar():
+        # The card would be the text model's own, and describe other embeddings.
+        encoder.save(str(scratch), create_model_card=False)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,10 @@
 """A backbone's features of images, each computed once and kept in a cache."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,10 +12,9 @@ from quotorch._errors import UserError
 from quotorch._machine import Machine
 from quotorch._progress import Bar
 from quotorch.data.batches import image_batches
-from quotorch.data.image_bytes import is_deep_png
 from quotorch.data.images import check_images
 from quotorch.models.backbones import Backbone
-from quotorch.models.cache import digest_of, opened
+from quotorch.models.cache import digest_of, identity_of, opened
 
 _BATCH_PIXELS = 16 * 224**2  # on a CPU, larger batches fall out of its cache
 
@@ -62,10 +61,11 @@ def _uncached(backbone: Backbone, paths: Sequence[str], machine: Machine, mirror
 
 
 def _cached(backbone: Backbone, paths: Sequence[str], machine: Machine, mirrored: bool) -> Tensor:
-    keys = [_identity(path) + b" mirrored" * mirrored for path in paths]
-    steps = np.hstack(dataclasses.astuple(backbone.preprocessing)[:4])
-    later = backbone.preprocessing.later_fields().items()
-    with opened(digest_of(backbone, (str(backbone.network), backbone.precision, steps, *later))) as cache:
+    keys = [identity_of(path) + b" mirrored" * mirrored for path in paths]
+    steps = json.dumps(dataclasses.asdict(backbone.preprocessing) | {"mirror": None})
+    with opened(
+        digest_of(backbone, (str(backbone.network), backbone.precision, machine.device.type, steps))
+    ) as cache:
         table, missing = cache.look_up(keys, backbone.width())
         if not mirrored:
             doubted = check_images([paths[row] for row in missing], progress=machine.progress)
@@ -87,16 +87,3 @@ def _cached(backbone: Backbone, paths: Sequence[str], machine: Machine, mirrored
                 cache.add([keys[row] for row in rows], table[rows])
                 bar.update(len(rows))
     return torch.from_numpy(table)
-
-
-def _identity(path: str) -> bytes:
-    try:
-        status = os.stat(path)
-        # The first release read some deep images as nearly black, so its features of those are not used.
-        may_be_deep = path.lower().endswith((".tif", ".tiff", ".pgm", ".ppm")) or is_deep_png(path)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    return (
-        os.fsencode(f"{os.path.abspath(path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
-        + b" levels" * may_be_deep
-    )

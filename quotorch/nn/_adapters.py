@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from quotorch._files import write_bytes
 from quotorch._parameters import has_manifold
 from quotorch.nn._matching import Match, weights_of, without_wrappers
 from quotorch.nn._records import IN_BASE, KEY, Json, record_of
@@ -22,9 +23,7 @@ def write_adapter_record(base: Any, adapter: str, folder: Path) -> None:
     if record == mapping.pop(KEY, None):
         return
     config["auto_mapping"] = (mapping | {KEY: record} if record else mapping) or None
-    scratch = path.with_suffix(".partial")
-    scratch.write_text(json.dumps(config, indent=2), encoding="utf-8")
-    scratch.replace(path)
+    write_bytes(path, json.dumps(config, indent=2).encode())
 
 
 def _record_of_adapter(base: Any, adapter: str) -> Json | None:

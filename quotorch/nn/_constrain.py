@@ -59,7 +59,9 @@ def constrain(
             raise ValueError(f"{one.label(module)} is frozen under a rotation: `release` the model first")
     alone = found[0].name == name and blocks is None
     layouts = [
-        layout_of(one.owner, one.leaf, base, one.label(module), blocks=blocks, batched=batched, lenient=alone)
+        layout_of(
+            one.owner, one.leaf, base, one.label(module), blocks=blocks, batched=batched, named_alone=alone
+        )
         for one in found
     ]
     moves = [plan_move(one.weight, layout) for one, layout in zip(found, layouts, strict=True)]

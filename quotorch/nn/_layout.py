@@ -1,7 +1,5 @@
 """Which matrices a layer's weight stands for."""
 
-import warnings
-
 import geoopt
 from torch import nn
 
@@ -28,11 +26,11 @@ def layout_of(
     *,
     blocks: int | None = None,
     batched: bool = False,
-    lenient: bool = False,
+    named_alone: bool = False,
 ) -> WeightManifold:
     """The manifold of a module's weight in its stored shape. It refuses a constraint that makes no sense.
 
-    With `lenient`, what the first release accepted gets only a warning.
+    `named_alone` is whether the weight was named without a pattern or `blocks`.
     """
     shape = getattr(module, name).shape
     if len(shape) < 2 or 0 in shape:
@@ -49,19 +47,13 @@ def layout_of(
             blocks, batched = None, True  # a block for each matrix of a stack
     batched = batched and len(shape) > 2
     groups, flipped = (int(blocks or 1), False) if batched else _cut(module, name, blocks, label)
-    if lenient and manifold.ndim < 2 and is_a(module, CONV1D):
-        flipped = False  # as in the first release, whose checkpoints have their vectors in the stored rows
+    if named_alone and manifold.ndim < 2 and is_a(module, CONV1D):
+        flipped = False  # the checkpoints of such a layer have their vectors in the stored rows
     rows, columns = matrix_size(shape, flipped=flipped, batched=batched)
     if rows % groups:
         raise ValueError(f"{label} has {rows} outputs, which cannot be cut into {groups} equal blocks")
     transposed = None
-    if isinstance(manifold, Quotient) and lenient and is_a(module, CONV1D) and rows > columns:
-        warnings.warn(
-            f"a quotient layer cannot widen, and {label} maps {columns} to {rows}, so the rotations of its "
-            "inputs are divided out, and not those of its outputs: use Stiefel, or `blocks`",
-            stacklevel=4,
-        )
-    elif isinstance(manifold, Quotient) and not batched:
+    if isinstance(manifold, Quotient) and not batched:
         transposed = _quotient_side(module, rows // groups, columns, flipped, label)
     elif flipped and isinstance(module, TABLES) and manifold.ndim < 2:
         transposed = True  # the vectors of a table are its entries, or here the parts of them

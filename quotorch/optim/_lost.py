@@ -44,7 +44,7 @@ def check_constraints(state_dict: dict[str, Any], optimizer: Optimizer) -> None:
     lost, fatal = [], False
     for index, parameter in _numbered(state_dict, optimizer):
         if not has_manifold(parameter):
-            # The first release described nothing, but its second moments tell.
+            # Where the description is missing, the second moments tell.
             pooled = has_pooled_moments(state_dict["state"].get(index, {}), parameter)
             if pooled or index in described:
                 lost.append(described.get(index, _name(parameter)))

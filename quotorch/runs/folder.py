@@ -10,6 +10,7 @@ import filelock
 import torch
 
 from quotorch._errors import UserError
+from quotorch._files import SCRATCH_PATTERN, write_bytes
 from quotorch.data import Samples
 from quotorch.models.backbones import rebuild_backbone
 from quotorch.models.embedder import Embedder
@@ -81,6 +82,8 @@ class Run:
             raise UserError(f"another process is training into {self.folder}") from error
         try:
             with held:
+                for leftover in self.folder.glob(SCRATCH_PATTERN):  # of a process that was killed
+                    leftover.unlink()
                 yield
         except UserError:
             if self.state() == "begun":  # nothing was learned, and the user will change something
@@ -103,7 +106,7 @@ class Run:
             calibration.write(self.calibration)
 
     def finish(self, report: str, summary: Summary) -> None:
-        storage.write_bytes(self.report, report.encode(errors="replace"))
+        write_bytes(self.report, report.encode(errors="replace"))
         storage.write_json(self.scores, summary)
         self.checkpoint.unlink(missing_ok=True)
 
@@ -168,7 +171,8 @@ def load(run: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> 
                     pretrained=architecture.pretrained,
                     download=False,
                 )
-            model = Embedder(architecture, backbone, description.text, description.trained_columns().features)
+            columns = description.trained_columns().features
+            model = Embedder(architecture, backbone, description.text, columns, description.feature_range)
         model.load_state_dict(weights)
     except UserError:
         raise

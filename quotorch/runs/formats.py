@@ -3,13 +3,15 @@
 import math
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, ValidationInfo, field_serializer, field_validator
+from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
 from quotorch.data.images import Preprocessing
 from quotorch.data.samples import Columns, Samples
 from quotorch.models.embedder import Architecture, Embedder
 from quotorch.models.names import LEAST_IMAGE_SIZE
 from quotorch.models.text import TextEncoder
+from quotorch._magnitudes import range_of
+from dataclasses import replace
 
 FORMAT_VERSION = 1
 
@@ -33,7 +35,7 @@ class Description(StoredPlan):
     preprocessing: Preprocessing | None
     text: TextEncoder | None = None
     columns: Columns | None = None  # those of the table that was trained on
-    unit_features: bool | None = None  # whether it was trained on features of length one, as an index holds
+    feature_range: tuple[list[float], list[float]] | None = None  # each column's least and greatest value
 
     @field_validator("preprocessing")
     @classmethod
@@ -49,23 +51,15 @@ class Description(StoredPlan):
                 raise ValueError("std must be above 0")
         return steps
 
-    @field_serializer("preprocessing")
-    def _as_the_first_release_reads_it(self, steps: Preprocessing | None) -> dict[str, Any] | None:
-        """Its client refuses keys that it doesn't know, so those are written only where they matter."""
-        first = ("size", "crop", "mean", "std", "mirror")
-        if steps is None:
-            return None
-        return {name: getattr(steps, name) for name in first} | steps.later_fields()
-
     def trained_columns(self) -> Columns:
         """The columns of the table that it was trained on, which other tables are likely to have too."""
-        return self.columns or Columns.named_in(self.settings)
+        columns = self.columns or Columns.named_in(self.settings)
+        return replace(columns, text="text") if self.text and not columns.inputs() else columns
 
     @classmethod
     def of(
         cls, model: Embedder, settings: dict[str, Any], fingerprint: str, samples: Samples
     ) -> "Description":
-        lengths = None if samples.features is None else samples.features[:1000].norm(dim=1)
         return cls(
             settings=settings,
             data_fingerprint=fingerprint,
@@ -73,7 +67,7 @@ class Description(StoredPlan):
             architecture=model.architecture,
             text=model.text,
             columns=samples.columns,
-            unit_features=None if lengths is None else bool((lengths.median() - 1).abs() < 0.01),
+            feature_range=None if samples.features is None else range_of(samples.features),
             preprocessing=None if model.backbone is None else model.backbone.preprocessing,
         )
 

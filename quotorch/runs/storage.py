@@ -1,10 +1,8 @@
-"""Reads and writes files so that each is whole or absent, at whatever moment the process is killed."""
+"""JSON files that are checked against a model, and safetensors files with a checksum."""
 
-import contextlib
 import json
-import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,40 +12,10 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from quotorch._errors import UserError
+from quotorch._files import write_bytes
+from quotorch._old_formats import notes_without_checksum
 
 Model = TypeVar("Model", bound=BaseModel)
-PARTIAL = ".partial"
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path to write to, which then takes the place of `path`."""
-    path = path.resolve()  # a link stays, and its target is replaced
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}{PARTIAL}")
-    try:
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
-        _sync_folder(path.parent)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def _sync_folder(folder: Path) -> None:
-    """So that the new name outlasts a power cut too. Windows and some network drives can't do it."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(content)
 
 
 def write_json(path: Path, value: BaseModel) -> None:
@@ -87,8 +55,8 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
             tensors = {name: file.get_tensor(name).clone() for name in names}
     except (safetensors.SafetensorError, RuntimeError) as error:
         raise UserError(f"{path} is damaged: {error}") from error
-    if "checked" not in metadata:  # the first release wrote no checksum
-        return tensors, metadata.get("notes", "null")
+    if "checked" not in metadata:
+        return tensors, notes_without_checksum(metadata)
     checked = parsed(metadata["checked"], _Checked, path)
     if checked.checksum != _checksum(tensors, checked.notes):
         raise UserError(f"{path} is damaged: its content doesn't match its checksum")

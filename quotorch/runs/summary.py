@@ -20,8 +20,8 @@ def named_scores(summary: Summary) -> dict[str, Scores]:
 
 
 def what_was_read(columns: Columns) -> str:
-    kind = "text" if columns.text else "embeddings" if columns.embedding else "features"
-    inputs = some_of([repr(name) for name in replace(columns, label=None).names()], 6)
+    kind = "images" if columns.path else "text" if columns.text else "embeddings" if columns.embedding else "features"
+    inputs = some_of([repr(name) for name in columns.inputs()], 6)
     return f"Read the labels from the column {columns.label!r}, and the {kind} from {inputs}."
 
 

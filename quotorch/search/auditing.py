@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from quotorch._errors import UserError
+from quotorch._files import check_replaceable
 from quotorch._labels import encode_labels
 from quotorch.data import Samples
 from quotorch.data.notes import in_part
-from quotorch.search.duplicates import Duplicates
+from quotorch.search.duplicates import Duplicates, SameTexts
 from quotorch.search.items import Items
 from quotorch.search.opened import Data, Embedded, Location, OpenRun
-
-_MARKS = ("\ufeffkind,id,".encode(), b"quotorch audit</title>")  # near the start of our table and page
 
 
 def audit(
@@ -46,10 +45,12 @@ def audit(
     from quotorch.search.wrong_labels import doubted_labels
 
     opened = OpenRun(run, options)
-    files = None if out is None else _files(Path(out).expanduser(), opened)
+    files = None if out is None else _files(Path(out).expanduser())
     read = [opened.read(data, labelled=True, labels=labels)]
     if test is not None:
-        read.append(opened.read(test, labelled=True, split="test", columns=opened.columns_for(test)))
+        read.append(opened.read(test, labelled=True, split="test if divided", may_lack_ids=True))
+        opened.check_labels_agree(read[0].labels, read[1].labels)
+    opened.check_columns_were_used()
     samples = [part for part in read if isinstance(part, Samples)]
     if len(samples) < len(read):
         raise UserError("an index has already learned from its labels, so it can't be audited: give the data")
@@ -87,7 +88,7 @@ def audit(
         )
         for one in doubted_labels(features, codes, progress=progress)
     ]
-    duplicates = Duplicates(features, codes, progress=progress)
+    duplicates = SameTexts(items.names) if opened.is_text else Duplicates(features, codes, progress=progress)
     pairs = {
         (min(row, other), max(row, other)): far for row, other, far in duplicates.across(rows, rows, codes)
     }
@@ -116,18 +117,15 @@ def _unbiased_features(opened: OpenRun, parts: list[Embedded]) -> Tensor:
     return torch.cat([one for one in features if one is not None])
 
 
-def _files(out: Path, opened: OpenRun) -> tuple[Path, Path]:
+def _files(out: Path) -> tuple[Path, Path]:
     """The table and the page. Neither may take the place of the user's own data."""
+    from quotorch.search.pages import AUDIT_HEADER
+
     if out.is_dir() or not out.suffix:
         out = out / "audit.csv"
     if out.suffix.lower() not in (".csv", ".html"):
         raise UserError(f"--out is {out}: end its name in .csv, or give a folder")
     table, page = out.with_suffix(".csv"), out.with_suffix(".html")
-    if page.resolve() == opened.run.report.resolve():
-        raise UserError(f"{page} is the training's report: give --out another name")
-    for path, mark in zip((table, page), _MARKS, strict=True):
-        if path.exists():
-            with path.open("rb") as file:
-                if mark not in file.read(4096):
-                    raise UserError(f"{path} exists, and is no audit: give --out another name")
+    check_replaceable(table, AUDIT_HEADER, "audit")
+    check_replaceable(page, "quotorch audit</title>", "audit")
     return table, page

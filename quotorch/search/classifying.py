@@ -90,7 +90,8 @@ class Classifier:
         ]
 
     def _rule_from(self, data: Data, accept: float) -> Rule:
-        read = self.opened.read(data, labelled=False, split="test", columns=self.opened.columns_for(data))
+        read = self.opened.read(data, labelled=False, split="test if divided", may_lack_ids=True)
+        self.opened.check_labels_agree(self.classes, read.labels)
         items, code = self.opened.embed(read).items, {label: at for at, label in enumerate(self.classes)}
         codes = torch.tensor([code.get(label, -1) for label in items.labels.tolist()], dtype=torch.long)
         unlabelled = torch.from_numpy(np.asarray(items.labels == ""))

@@ -1,5 +1,7 @@
-"""Finds samples whose features are far nearer to each other than chance would put them."""
+"""Finds duplicates: texts that are the same, and features far nearer than chance would put them."""
 
+from collections.abc import Iterable
+from itertools import islice
 import math
 
 import torch
@@ -11,6 +13,28 @@ from quotorch.runs.calibration import LOOKED_AT, near_copies, sampled
 _CHANCE = 1e-4  # that an ordinary sample has a neighbour within the radius
 _LARGEST_RATIO = 0.3  # of the radius to the usual distance between neighbours
 _ROUNDING = 3e-3
+
+
+class SameTexts:
+    """Texts that differ only in case, spacing and the marks that end a clause.
+
+    Their features can't tell, as a model reads only the start of a long text, and not every script.
+    """
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._texts = [" ".join(word.rstrip(".,;:!?") for word in text.casefold().split()).strip() for text in texts]
+
+    def across(self, rows: Tensor, others: Tensor, keys: Tensor | None) -> list[tuple[int, int, float]]:
+        """As for `Duplicates`."""
+        key = [None] * len(self._texts) if keys is None else keys.tolist()
+        known: dict[str, dict[int | None, int]] = {}
+        for other in others.tolist():
+            known.setdefault(self._texts[other], {}).setdefault(key[other], other)
+        pairs = []
+        for row in rows.tolist():
+            same = (other for its, other in known.get(self._texts[row], {}).items() if its is None or its != key[row])
+            pairs += [(row, other, 0.0) for other in islice(same, 1)]
+        return pairs
 
 
 class Duplicates:

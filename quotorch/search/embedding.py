@@ -10,26 +10,24 @@ from quotorch._progress import Bar
 from quotorch.data import Samples
 from quotorch.models.embedder import Embedder
 from quotorch.models.features import features_of
+from quotorch.data.images import check_images
 
 _ROWS_AT_ONCE = 8192
 
 
-def embed_samples(model: Embedder, samples: Samples, machine: Machine) -> Tensor:
-    """The embeddings, on the CPU."""
-    return embed_features(model, features_for(model, samples, machine), machine)
-
-
 @torch.no_grad()
-def features_for(model: Embedder, samples: Samples, machine: Machine) -> Tensor:
-    """What the model's head takes. A network's features come from the cache where they can."""
+def features_for(model: Embedder, samples: Samples, machine: Machine, *, cached: bool) -> Tensor:
+    """What the model's head takes."""
     features, width = samples.features, model.architecture.features
     if model.backbone is not None:
         if samples.kind != "images":
             raise UserError("this run embeds images: give a folder, a .csv or an image, not an .npz or text")
         model.backbone.precision = machine.precision
-        return features_of(model.backbone, samples.names, machine)
+        if not cached:
+            check_images(samples.names, progress=machine.progress)
+        return features_of(model.backbone, samples.names, machine, cache=cached)
     if model.text is not None and samples.kind == "text":
-        return model.text.features(samples.names, machine.device, progress=machine.progress)
+        return model.text.features(samples.names, machine.device, progress=machine.progress, cached=cached)
     if model.text is not None:
         raise UserError(
             "this run embeds text: give a table with a column of it, and name that with --text-column"
@@ -38,7 +36,6 @@ def features_for(model: Embedder, samples: Samples, machine: Machine) -> Tensor:
         raise UserError(
             f"this run was trained on features: give an .npz, an .npy or a table with {width} a row"
         )
-    check_magnitudes(features)
     return features
 
 

@@ -1,5 +1,8 @@
 """A gallery's embeddings under a run's model: search it, classify with it, update it and save it."""
 
+from quotorch.data.cells import key_of
+from quotorch.data.columns import ID_HEADERS
+from quotorch.data.labels import without_decimals
 import warnings
 from collections import Counter
 from collections.abc import Iterable
@@ -12,9 +15,9 @@ from quotorch._checks import check_count
 from quotorch._errors import UserError
 from quotorch.data import Samples
 from quotorch.data.notes import in_table_order
-from quotorch.data.samples import some_of, tidy
+from quotorch.data.samples import is_image_name, some_of, tidy
 from quotorch.search.classifying import Classifier
-from quotorch.search.index_file import write_index
+from quotorch.search.index_file import check_nothing_is_lost, checksums_of, locked, write_index
 from quotorch.search.items import Items
 from quotorch.search.opened import Data, Location, OpenRun
 
@@ -32,7 +35,7 @@ class Index:
         labels: The file of labels that goes with an `.npy`.
         **options: `device`, `precision`, `workers` and `progress`, as for `train`. And the names of a table's
             columns: `id_column`, `label_column`, `path_column`, `text_column`, `embedding_column` or
-            `feature_columns`.
+            `feature_columns`. `exact_labels` and `keep_extremes` are as for `train` too.
     """
 
     _classifier: Classifier | None
@@ -48,8 +51,10 @@ class Index:
     ) -> None:
         self._opened = OpenRun(run, options)
         read = self._opened.read(gallery, labelled=False, split=split, labels=labels)
-        self._from_file = isinstance(read, Items)
-        self._hold(self._embedded(read))
+        self._files = dict(self._opened.last_read)  # those that it was read from or saved to, as they were
+        if not self._files:  # with an index, they may be meant for the queries, or for items to add
+            self._opened.check_columns_were_used()
+        self._hold(self._opened.embed(read).items)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -70,7 +75,8 @@ class Index:
         """Find the items that are nearest to each query.
 
         Args:
-            queries: Any data, an image file or, for a run on text, a sentence.
+            queries: Any data, or an image file. For a run on text, strings are always texts, and a file is
+                a `Path`.
             k: How many matches each query gets.
 
         Returns:
@@ -79,7 +85,7 @@ class Index:
         """
         check_count("k", k)
         self._check_not_empty()
-        asked = self._embedded(self._opened.read_queries(queries))
+        asked = self._opened.embed(self._opened.read_queries(queries), cached=False).items
         found = self._items.search.nearest(asked.vectors, k, progress=self._opened.machine.progress)
         return [
             {"query": str(name), "id": str(own), "matches": matches}
@@ -92,7 +98,8 @@ class Index:
         """Give each query the label of its nearest item, or None if that is too far away.
 
         Args:
-            queries: Any data, an image file or, for a run on text, a sentence.
+            queries: Any data, or an image file. For a run on text, strings are always texts, and a file is
+                a `Path`.
             accept: About this share of the queries of known classes gets a label. With 1, every query does.
             calibration: Samples of the gallery's classes that the model was not trained on, from which to
                 find the threshold. By default, what `train` measured on its held-out data is used.
@@ -109,8 +116,8 @@ class Index:
         if self._classifier is None:
             self._classifier = Classifier(self._opened, self._items)
         rule = self._classifier.rule(accept, calibration)
-        asked = self._embedded(in_table_order(read) if isinstance(read, Samples) else read)
-        return self._classifier.answers(asked, rule, k)
+        asked = self._opened.embed(in_table_order(read) if isinstance(read, Samples) else read, cached=False)
+        return self._classifier.answers(asked.items, rule, k)
 
     def add(self, data: Data, *, split: str = "all", labels: Location | None = None) -> int:
         """Embed more items. Each takes the place of those that have its id.
@@ -132,7 +139,10 @@ class Index:
                 "each item to add needs an id: give a column id, an array ids or (X, y, ids), "
                 "or name the column with --id-column"
             )
-        new = self._embedded(read)
+        if len(self) and len(ids) and not (read.id_column and self._opened.columns.id):
+            _check_same_kind_of_ids(self._items, read.id_column, ids[0])
+        self._opened.check_labels_agree(self._items.labels, read.labels)
+        new = self._opened.embed(read).items
         replaced = self._items.having(set(new.ids))
         if self._items.numbered and (
             clashes := [one for one in self._items.ids[replaced] if one.isdecimal()]
@@ -156,52 +166,76 @@ class Index:
             How many items were removed.
         """
         listed = [ids] if isinstance(ids, str) or not isinstance(ids, Iterable) else ids
-        wanted = {tidy(str(one)) for one in listed}
+        wanted = {without_decimals(tidy(str(one))) for one in listed}
         removed = self._items.having(wanted)
         if unknown := sorted(wanted.difference(self._items.ids[removed])):
             raise UserError(f"the index has no item with the id {some_of(list(map(repr, unknown)))}")
         self._hold(self._items.take(~removed))
         return int(removed.sum())
 
-    def save(self, path: Location) -> None:
+    def save(self, path: Location, *, overwrite: bool = False) -> None:
         """Write the index. Whenever the process ends, the file is whole: the old one, or the new.
 
         Args:
             path: The file, whose name ends in `.npz`.
+            overwrite: Replace whatever is there. By default a file is replaced only if this index was read
+                from it and nobody has changed it since, or if it is an index that loses no item.
         """
         path = Path(path).expanduser()
-        if path.suffix.lower() != ".npz":
-            raise UserError(f"{path} can't be an index: end its name in .npz")
+        if path.suffix.lower() != ".npz" or path.is_dir():
+            raise UserError(f"{path} can't be an index: give a file whose name ends in .npz")
+        with locked(path):
+            seen = self._files.get(path.resolve()) if path.exists() else None
+            if seen is None and not overwrite:
+                check_nothing_is_lost(path, self._items, is_text=self._opened.is_text)
+            elif not overwrite and seen != checksums_of(path):
+                raise UserError(
+                    f"{path} has changed since this index read it: open it again and repeat the changes, "
+                    "or give overwrite=True"
+                )
+            self._write(path)
+
+    def _write(self, path: Path) -> None:
         _warn_of_weak_ids(self.ids)
-        write_index(path, self._items, self._opened.maker, is_text=self._opened.model.text is not None)
+        write_index(path, self._items, self._opened.provenance(), is_text=self._opened.is_text)
+        self._files[path.resolve()] = checksums_of(path)
 
     def _draw(self, results: list[dict[str, Any]], path: Path) -> None:
         from quotorch.search.picture import MOST_PICTURED, save_results
 
         if self._opened.model.backbone is None or sum(len(one["matches"]) for one in results) > MOST_PICTURED:
             raise UserError(f"--picture draws images, and at most {MOST_PICTURED} results")
-        names = [*self._items.names, *(one["query"] for one in results)]
-        if path.exists() and path.resolve() in {Path(name).resolve() for name in names}:
-            raise UserError(f"--picture is {path}, which is one of the images: give another name")
         save_results(results, path)
 
     def _hold(self, items: Items) -> None:
         self._items = items
         self._classifier = None
 
-    def _embedded(self, read: Samples | Items) -> Items:
-        return self._opened.embed(read).items
-
     def _check_not_empty(self) -> None:
         if not len(self):
             raise UserError("the index is empty: add items to it")
 
 
+def _check_same_kind_of_ids(index: Items, column: str | None, an_id: str) -> None:
+    """Ids of another kind would replace unrelated items. Those that are given as an array are trusted."""
+
+    def kind(column: str | None, an_id: str) -> str | None:
+        return f"the column {column!r}" if column else "the images' paths" if is_image_name(an_id) else None
+
+    old, new = kind(index.id_column, index.ids[0]), kind(column, an_id)
+    is_plain = old is None and (column is None or index.numbered or key_of(column) in ID_HEADERS)
+    if new is not None and not is_plain and key_of(new) != key_of(old or ""):
+        raise UserError(
+            f"the ids of the index are from {old or 'an array'}, and those of the new items from {new}: "
+            "if they are the same kind of id, name their column with --id-column"
+        )
+
+
 def _warn_of_weak_ids(ids: list[str]) -> None:
     counts = Counter(ids)
     if blank := counts.pop("", 0):
-        warnings.warn(f"{blank:,} items have an empty id", stacklevel=3)
+        warnings.warn(f"{blank:,} items have an empty id", stacklevel=4)
     if shared := [repr(one) for one, count in counts.items() if count > 1]:
         warnings.warn(
-            f"duplicate ids, whose items are replaced and removed together: {some_of(shared)}", stacklevel=3
+            f"duplicate ids, whose items are replaced and removed together: {some_of(shared)}", stacklevel=4
         )

@@ -1,54 +1,76 @@
 """The .npz that `embed` writes. It is also plain data, with the arrays that `train` reads."""
 
+import contextlib
 import json
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 import torch
 
 from quotorch._errors import UserError
+from quotorch._files import replacing
+from quotorch._old_formats import is_index_without_provenance
 from quotorch.data.arrays import as_features, open_npz
+from quotorch.data.labels import without_decimals
+from quotorch.evaluation._nearest import SAME
 from quotorch.runs import storage
 from quotorch.runs.formats import FORMAT_VERSION, Versioned
 from quotorch.search.items import Items
 
-_MAKER = "quotorch_model"
-_FIRST_ARRAYS = {"embeddings", "paths", "labels"}  # all that the first release wrote
+_PROVENANCE = "quotorch_model"
 _SHOWN_LETTERS = 100  # an array of strings gives each the room of the longest
+OVERWRITE = "--overwrite (in Python, overwrite=True)"
+
+Checksums = list[int]  # of a file's arrays, which tell whether it has changed
 
 
-class Maker(Versioned):
+class Provenance(Versioned):
     """How an index was made: by which model, and with which ids."""
 
     name: str
-    fingerprint: str
-    center: list[float]  # the mean of the features that it was trained on
+    fingerprint: str | None  # None if the model of some items is unknown
+    center: list[float]  # the mean of the features that the model was trained on
     numbered: bool = False  # these two are as in `Items`
     id_column: str | None = None
+    exact_labels: bool = False
+
+
+_UNKNOWN = Provenance(name="", fingerprint=None, center=[])
 
 
 @dataclass(frozen=True)
 class IndexFile:
     items: Items
-    maker: Maker | None  # None in a file of the first release
+    provenance: Provenance
+    checksums: Checksums
 
 
-def write_index(path: Path, items: Items, maker: Maker, *, is_text: bool) -> None:
-    maker = maker.model_copy(update={"numbered": items.numbered, "id_column": items.id_column})
+def locked(path: Path) -> filelock.BaseFileLock:
+    """Writers of one index take turns."""
+    path = path.resolve()
+    return filelock.FileLock(path.with_name(f".{path.name}.lock"))
+
+
+def write_index(path: Path, items: Items, provenance: Provenance, *, is_text: bool) -> None:
+    record = provenance.model_dump() | {"numbered": items.numbered, "id_column": items.id_column}
+    if not items.model_is_known:
+        record |= _UNKNOWN.model_dump(include={"name", "fingerprint", "center"})
     arrays: dict[str, Any] = {
         "embeddings": items.vectors.numpy(),
         "ids": items.ids.astype(str),
         "labels": items.labels.astype(str),
-        _MAKER: np.array(json.dumps(maker.model_dump())),
+        _PROVENANCE: np.array(json.dumps(record)),
     }
     if is_text and any(len(text) > _SHOWN_LETTERS for text in items.names):
         arrays["paths"] = items.names.astype(f"U{_SHOWN_LETTERS}")
         arrays["texts"] = np.frombuffer(json.dumps(items.names.tolist()).encode(), np.uint8)
     else:
         arrays["paths"] = items.names.astype(str)
-    with storage.replacing(path) as scratch, scratch.open("wb") as file:
+    with replacing(path) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)
 
 
@@ -56,28 +78,69 @@ def is_index(path: Path) -> bool:
     if path.suffix.lower() != ".npz" or not path.is_file():
         return False
     with open_npz(path) as archive:
-        keys = set(archive.files)
-        return _MAKER in keys or (keys == _FIRST_ARRAYS and archive["labels"].dtype.kind == "U")
+        return _PROVENANCE in archive.files or is_index_without_provenance(archive)
 
 
 def read_index(path: Path) -> IndexFile:
     with open_npz(path) as archive:
-        maker = None
-        if _MAKER in archive.files:
-            maker = storage.parsed(str(archive[_MAKER]), Maker, path)
-            if maker.format_version > FORMAT_VERSION:
-                raise UserError(f"{path} is an index from a newer quotorch: upgrade to read it")
-        for missing in (_FIRST_ARRAYS | ({"ids"} if maker else set())).difference(archive.files):
+        made, ids_array = _UNKNOWN, "paths"
+        if _PROVENANCE in archive.files:
+            made, ids_array = storage.parsed(str(archive[_PROVENANCE]), Provenance, path), "ids"
+        if made.format_version > FORMAT_VERSION:
+            raise UserError(f"{path} is an index from a newer quotorch: upgrade to read it")
+        for missing in {"embeddings", "paths", "labels", ids_array}.difference(archive.files):
             raise UserError(f"{path} is damaged: it lacks the array {missing!r}")
-        vectors, labels = archive["embeddings"], archive["labels"]
-        names = archive["paths"]
-        ids = archive["ids"] if maker else names
+        vectors, ids, labels, names = (archive[key] for key in ("embeddings", ids_array, "labels", "paths"))
         if "texts" in archive.files:
             names = np.array(json.loads(archive["texts"].tobytes()), dtype=object)
+        checksums = _checksums(archive)
     if vectors.ndim != 2 or any(column.shape != (len(vectors),) for column in (ids, labels, names)):
         raise UserError(f"{path} is damaged: its arrays differ in length")
     rows = as_features(vectors, path) if len(vectors) else torch.empty(vectors.shape)
     ids, labels = (column.astype(str, copy=False) for column in (ids, labels))
-    return IndexFile(
-        Items(rows, ids, labels, names, *((maker.numbered, maker.id_column) if maker else ())), maker
-    )
+    for column in [ids] if made.exact_labels else [ids, labels]:
+        whole = np.char.endswith(column, ".0")
+        column[whole] = list(map(without_decimals, column[whole]))
+    items = Items(rows, ids, labels, names, made.numbered, made.id_column, made.fingerprint is not None)
+    return IndexFile(items, made, checksums)
+
+
+def checksums_of(path: Path) -> Checksums:
+    with open_npz(path) as archive:
+        return _checksums(archive)
+
+
+def _checksums(archive: Any) -> Checksums:
+    return [member.CRC for member in archive.zip.infolist()]
+
+
+def check_is_vacant_or_index(path: Path) -> bool:
+    """Whether there is an index at the path. Any other file is refused, unless it is empty."""
+    if not path.exists() or not path.stat().st_size:
+        return False
+    with contextlib.suppress(UserError), open_npz(path) as archive:
+        if _PROVENANCE in archive.files:
+            return True
+    raise UserError(f"{path} exists, and may be a file of your own: give another name, or {OVERWRITE}")
+
+
+def check_nothing_is_lost(path: Path, new: Items, *, is_text: bool) -> None:
+    """Refuse to replace a file, unless it is an index whose items are all among the new ones."""
+    if not check_is_vacant_or_index(path):
+        return
+    old = read_index(path).items
+    if not old.numbered:
+        same_kind = not new.numbered and len({old.id_column, new.id_column} - {None}) < 2
+        lost = (Counter(old.ids.tolist()) - Counter(new.ids.tolist())).total() if same_kind else len(old)
+    elif is_text:  # row numbers are no ids, so such items are known only by their content
+        lost = (Counter(old.names.tolist()) - Counter(new.names.tolist())).total()
+    elif old.vectors.shape == new.vectors[: len(old)].shape:
+        lost = int(((old.vectors - new.vectors[: len(old)]).norm(dim=1) >= SAME).sum())
+    else:
+        lost = len(old)
+    if lost:
+        raise UserError(
+            f"{path} is an index that would lose up to {lost:,} of its {len(old):,} items"
+            + ", as row numbers are no ids" * (old.numbered or new.numbered)
+            + f": add to it with --update, or replace it with {OVERWRITE}"
+        )

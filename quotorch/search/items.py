@@ -21,6 +21,7 @@ class Items:
     names: np.ndarray  # the images' paths, the texts, or what the rows of features are called
     numbered: bool = False  # whether some ids are only row numbers
     id_column: str | None = None  # that the ids came from
+    model_is_known: bool = True  # an index file may not say which model embedded it
 
     @classmethod
     def of(cls, samples: Samples, vectors: Tensor) -> "Items":
@@ -39,6 +40,7 @@ class Items:
             np.concatenate([part.names for part in parts]),
             any(part.numbered for part in parts),
             next(filter(None, (part.id_column for part in parts)), None),
+            all(part.model_is_known for part in parts if len(part)),
         )
 
     def __len__(self) -> int:

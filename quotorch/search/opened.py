@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,26 +12,31 @@ import torch
 from torch import Tensor
 
 from quotorch._errors import UserError
-from quotorch._machine import choose_machine
+from quotorch._machine import check_precision, choose_machine
 from quotorch.data import Samples, read_samples
-from quotorch.data.memory import by_column_names, samples_in_order
+from quotorch.data.frames import column_names
+from quotorch.data.labels import refuse_twins
+from quotorch.data.memory import samples_in_order
 from quotorch.data.reading import TABLE_SUFFIXES
-from quotorch.data.samples import GUESSED, Columns, tidy
+from quotorch.data.samples import GUESSED, Columns, some_of
 from quotorch.data.sheets import open_sheet
 from quotorch.models.backbones import rebuild_backbone
 from quotorch.models.cache import digest_of
 from quotorch.models.features import features_of
 from quotorch.runs.folder import Run, load
 from quotorch.search.embedding import embed_features, features_for
-from quotorch.search.index_file import IndexFile, Maker, is_index, read_index
+from quotorch.search.index_file import Checksums, IndexFile, Provenance, is_index, read_index
 from quotorch.search.items import Items
 
 Location = str | os.PathLike[str]
 Data = Any  # a path; X, (X, y) or (X, y, ids) in memory; or, as a query, a sentence
 _MACHINE_OPTIONS = ("device", "precision", "workers", "progress")
-_COLUMN_OPTIONS = (
+_OPTIONS = (
+    *_MACHINE_OPTIONS,
     *(f"{role}_column" for role in ("id", "label", "path", "text", "embedding")),
     "feature_columns",
+    "exact_labels",
+    "keep_extremes",
 )
 
 
@@ -44,21 +49,26 @@ class Embedded:
 
 class OpenRun:
     def __init__(self, run: Location, options: Mapping[str, Any]) -> None:
-        for unknown in set(options).difference(_MACHINE_OPTIONS, _COLUMN_OPTIONS):
-            raise TypeError(
-                f"unknown option {unknown!r}: give {', '.join(_MACHINE_OPTIONS + _COLUMN_OPTIONS)}"
-            )
+        for unknown in set(options).difference(_OPTIONS):
+            raise TypeError(f"unknown option {unknown!r}: give {', '.join(_OPTIONS)}")
         self.run, self.columns = Run(run), Columns.named_in(options)
         self.machine = choose_machine(**{name: options[name] for name in _MACHINE_OPTIONS if name in options})
-        self.model = load(run, device=self.machine.device)
-        self.trained_on = self.run.describe().trained_columns()
-        self.name = self.run.folder.resolve().name
+        self.model, self.description = load(run, device=self.machine.device), self.run.describe()
+        check_precision(options.get("precision"), has_backbone=self.model.backbone is not None)
+        self.name, self.is_text = self.run.folder.resolve().name, self.model.text is not None
+        self.exact_labels = bool(options.get("exact_labels") or self.description.settings.get("exact_labels"))
+        self.last_read: dict[Path, Checksums] = {}  # the last index file, and what it held
+        self._keep_extremes = bool(options.get("keep_extremes"))
+        self._unused_columns = set(self.columns.names())
 
     @functools.cached_property
-    def maker(self) -> Maker:
+    def fingerprint(self) -> str:
         backbone = self.model.backbone
-        fingerprint = digest_of(self.model, backbone is not None and backbone.preprocessing.mirror)
-        return Maker(name=self.name, fingerprint=fingerprint, center=self.model.head.center.tolist())
+        return digest_of(self.model, backbone is not None and backbone.preprocessing.mirror)
+
+    def provenance(self) -> Provenance:
+        center = self.model.head.center.tolist()
+        return Provenance(name=self.name, fingerprint=self.fingerprint, center=center, exact_labels=self.exact_labels)
 
     def read(
         self,
@@ -67,72 +77,90 @@ class OpenRun:
         labelled: bool,
         split: str = "all",
         labels: Location | None = None,
-        columns: Columns | None = None,
+        may_lack_ids: bool = False,
         usual_ids: str | None = None,
+        is_query: bool = False,
     ) -> Samples | Items:
         """The samples, or the items if `data` is an index of this model.
 
-        `usual_ids` is the column to take ids from, if a table has it and none is named.
+        `split` is "train", "test", "all", or "test if divided". With `may_lack_ids`, the column that is named
+        for ids is used only if the table has it. `usual_ids` is the one to use if none is named.
         """
-        if not isinstance(data, str | os.PathLike):
-            return _in_memory(data, labelled, labels, self.trained_on.features)
-        path = Path(data).expanduser()
-        stored = read_index(path) if is_index(path) else None
-        if stored is not None and self._is_ours(stored, path):
-            if labelled and (stored.items.labels == "").any():
-                raise UserError(f"{path} has items without a label: embed data in which each has one")
-            return stored.items
-        del stored
-        return read_samples(
-            path,
-            split=split,
-            labelled=labelled,
-            columns=self.columns if columns is None else columns,
-            trained_on=replace(self.trained_on, id=usual_ids),
-            labels=None if labels is None else Path(labels),
-            with_notes=True,
-        )
-
-    def columns_for(self, data: Data) -> Columns:
-        """The named columns for one of several inputs, of which only some may be tables."""
-        is_table = isinstance(data, str | os.PathLike) and os.fspath(data).lower().endswith(TABLE_SUFFIXES)
-        if is_table and self.columns.id is not None and not _has_column(Path(data), self.columns.id):
-            return replace(self.columns, id=None)
-        return self.columns if is_table else GUESSED
+        if split not in ("train", "test", "all", "test if divided"):
+            raise UserError(f"split is {split!r}: give 'train', 'test' or 'all'")
+        path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
+        inputs, y, ids = (None, None, None) if path else _unpacked(data)
+        table = Path(labels).expanduser() if labels else path
+        columns = self.columns if labels or column_names(inputs) or _is_table(path) else GUESSED
+        if is_query or y is not None:
+            columns = replace(columns, label=None)
+        if ids is not None or (may_lack_ids and columns.id and not _has_column(table or inputs, columns.id)):
+            columns = replace(columns, id=None)
+        self._unused_columns -= set(columns.names())
+        before, exact = replace(self.description.trained_columns(), id=usual_ids), self.exact_labels or is_query
+        read: Samples | Items
+        if path is None:
+            if labels is not None:
+                raise UserError("labels= names the file that goes with an .npy: for data in memory, give (X, y)")
+            read = samples_in_order(
+                inputs, y, ids, labelled=labelled, is_text=self.is_text, given=columns, before=before, exact_labels=exact
+            )
+        elif labels is None and is_index(path) and (items := self._own_items(path, labelled)) is not None:
+            read = items
+        else:
+            read = read_samples(
+                path,
+                split=split.split()[0],
+                labelled=labelled,
+                columns=columns,
+                trained_on=before,
+                labels=table if labels else None,
+                with_notes=True,
+                exact_labels=exact,
+            )
+        if split in ("train", "test") and (isinstance(read, Items) or "split" not in read.notes):
+            raise UserError(f"{path or 'the data'} is not divided into train and test: drop --split")
+        return read
 
     def read_queries(self, query: Data) -> Samples | Items:
-        """The options about labels concern only the gallery."""
-        if isinstance(query, str) and self.model.text is not None:
-            # A sentence may well be the name of a folder, or end in ".csv".
-            is_file = query.lower().endswith((*TABLE_SUFFIXES, ".npz"))
-            if not (is_file and (os.path.isfile(query) or " " not in query)):
-                if is_file or os.path.isdir(query):
-                    warnings.warn(
-                        f"the query {query!r} is taken as a sentence, and not as a file", stacklevel=1
-                    )
-                if not query.strip():
-                    raise UserError("a query is empty: give a sentence")
-                return Samples([tidy(query.strip())], [""], is_text=True)
-        return self.read(query, labelled=False, columns=replace(self.columns_for(query), label=None))
+        """On a text run, a string is a text and opens no file."""
+        if isinstance(query, str) and self.is_text:
+            if not query.strip():
+                raise UserError("a query is empty: give a sentence")
+            query = [query]
+        return self.read(query, labelled=False, may_lack_ids=True, is_query=True)
 
-    def embed(self, read: Samples | Items) -> Embedded:
+    def check_columns_were_used(self) -> None:
+        if unused := sorted(map(repr, self._unused_columns)):
+            raise UserError(
+                f"no table is read in which to use the columns that are named, {some_of(unused)}: drop the option"
+            )
+
+    def check_labels_agree(self, known: Iterable[str], new: Iterable[str]) -> None:
+        """Two inputs may spell one class in two ways."""
+        known, new = set(map(str, known)), set(map(str, new))
+        if not self.exact_labels and not new <= known:
+            refuse_twins(known | new)
+
+    def embed(self, read: Samples | Items, *, cached: bool = True) -> Embedded:
         if isinstance(read, Items):
             return Embedded(read)
-        features = features_for(self.model, read, self.machine)
+        features = features_for(self.model, read, self.machine, cached=cached)
+        if read.kind == "features" and not self._keep_extremes:
+            self.model._check_magnitudes(features)
         return Embedded(Items.of(read, embed_features(self.model, features, self.machine)), read, features)
 
     @property
     def is_finetuned(self) -> bool:
-        return bool(self.run.describe().settings.get("finetune"))
+        return bool(self.description.settings.get("finetune"))
 
     def untrained_features(self, embedded: Embedded) -> Tensor | None:
         """The features from before any training. A fine-tuned run must fetch its first backbone for them."""
         trained = self.model.backbone
         if embedded.samples is None or trained is None or not self.is_finetuned:
             return embedded.features
-        settings = self.run.describe().settings
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(settings.get("seed", 0))
+            torch.default_generator.manual_seed(self.description.settings.get("seed", 0))
             first = rebuild_backbone(
                 str(self.model.architecture.backbone),
                 self.model.architecture.features,
@@ -143,65 +171,59 @@ class OpenRun:
         first.precision = self.machine.precision
         return features_of(first.to(self.machine.device), embedded.samples.names, self.machine)
 
-    def _is_ours(self, stored: IndexFile, path: Path) -> bool:
-        """Whether it holds this model's embeddings, and not features for it. If neither, it is refused."""
-        architecture, maker, vectors = self.model.architecture, stored.maker, stored.items.vectors
-        if maker is not None and maker.fingerprint == self.maker.fingerprint:
-            return True
-        takes_features = self.model.backbone is None and self.model.text is None
-        if takes_features and vectors.shape[1] == architecture.features and self._is_input(stored, path):
-            return False
-        if maker is None and vectors.shape[1] == architecture.dim:
+    def _own_items(self, path: Path, labelled: bool) -> Items | None:
+        """The items of an index of this model. None if it is another model's, and holds features for this one."""
+        stored = read_index(path)
+        made, vectors = stored.provenance, stored.items.vectors
+        if made.fingerprint is None:
+            if vectors.shape[1] != self.model.architecture.dim or ((vectors.norm(dim=1) - 1).abs() > 0.01).any():
+                return None
+            if self._was_trained_on(stored):
+                return None
             warnings.warn(
                 f"{path} doesn't say which model embedded it, and is taken for this run's: to be sure, "
                 "embed the data again",
                 stacklevel=1,
             )
-            return True
-        if maker is None:
+        elif made.fingerprint != self.fingerprint:
+            width = self.model.architecture.features
+            fits = self.model.backbone is None and not self.is_text and vectors.shape[1] == width
+            # A model that took this width too may be an earlier version of this one.
+            if fits and (len(made.center) != width or self._was_trained_on(stored)):
+                return None
+            raise UserError(
+                f"{path} is an index of another model, {made.name!r} ({made.fingerprint[:8]}), and this run is "
+                f"{self.name!r} ({self.fingerprint[:8]}): use that run, or embed the data again"
+                + ". If its rows are meant as features, save them in a file of their own" * fits
+            )
+        if labelled and (stored.items.labels == "").any():
+            raise UserError(f"{path} has items without a label: embed data in which each has one")
+        self.last_read = {path.resolve(): stored.checksums}
+        self.exact_labels |= made.exact_labels
+        return stored.items
+
+    def _was_trained_on(self, stored: IndexFile) -> bool:
+        items = stored.items
+        if not len(items) or items.vectors.shape[1] != self.model.architecture.features:
             return False
-        raise UserError(
-            f"{path} is an index of another model, {maker.name!r} ({maker.fingerprint[:8]}), and this run is "
-            f"{self.name!r} ({self.maker.fingerprint[:8]}): use that run, or embed the data again"
-        )
-
-    def _is_input(self, stored: IndexFile, path: Path) -> bool:
-        """Whether a file of this run's input width holds features for it.
-
-        That is in doubt if its maker took features of this width too, and so may be an earlier version of
-        this model, or this model itself.
-        """
-        center, maker = self.model.head.center.cpu(), stored.maker
-        if len(center) != (self.model.architecture.dim if maker is None else len(maker.center)):
-            return True
-        lengths = stored.items.vectors[:1000].norm(dim=1)
-        if not bool(((lengths - 1).abs() < 0.01).any()):
-            return True  # no model gave these
-        if self.run.describe().unit_features is False or center.norm() > 1.01:
-            return False
-        if maker is not None:
-            to_inputs = (torch.tensor(maker.center) - center).norm()
-            if to_inputs < (stored.items.vectors.mean(0) - center).norm():
-                return False  # this run's training data was more like the maker's than like the index
-        warnings.warn(
-            f"{path} is taken as features, and is embedded again: if it was meant as this run's index, "
-            "embed the original data with this run",
-            stacklevel=1,
-        )
-        return True
+        samples = Samples(items.names.tolist(), items.labels.tolist(), items.vectors)
+        return samples.paired().fingerprint() == self.description.data_fingerprint
 
 
-def _in_memory(data: Data, labelled: bool, labels: Location | None, trained_on: tuple[str, ...]) -> Samples:
-    if labels is not None:
-        raise UserError("labels= names the file that goes with an .npy: for data in memory, give (X, y)")
-    is_pair = (
-        isinstance(data, tuple) and bool(data) and not isinstance(data[0], str | os.PathLike | float | int)
-    )
-    if (is_pair and len(data) not in (2, 3)) or (labelled and (not is_pair or data[1] is None)):
+def _unpacked(data: Data) -> tuple[Any, Any, Any]:
+    """X, y and ids."""
+    if not isinstance(data, tuple) or not data or isinstance(data[0], str | os.PathLike | float | int):
+        return data, None, None
+    if len(data) not in (2, 3):
         raise UserError("give a path, or the samples and their labels as (X, y) or (X, y, ids)")
-    inputs, *rest = data if is_pair else (data,)
-    return samples_in_order(by_column_names(inputs, trained_on), *rest)
+    return data[0], data[1], data[2] if len(data) == 3 else None
 
 
-def _has_column(table: Path, name: str) -> bool:
-    return table.is_file() and bool(open_sheet(table, [name]).head.places(name))
+def _is_table(path: Path | None) -> bool:
+    return path is not None and path.suffix.lower() in TABLE_SUFFIXES
+
+
+def _has_column(table: Any, name: str) -> bool:
+    if isinstance(table, Path):
+        return _is_table(table) and table.is_file() and bool(open_sheet(table, [name]).head.places(name))
+    return name in column_names(table)

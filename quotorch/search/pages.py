@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 from typing import Any
 
-from quotorch.runs import storage
+from quotorch._files import write_bytes
 from quotorch.runs.pages import card, render
 from quotorch.runs.scores import score_rows
 from quotorch.search import summary
@@ -15,6 +15,7 @@ from quotorch.search.trial import Trial
 MOST_SHOWN = 100  # findings of each kind
 _COLUMNS = ("kind", "id", "path", "label", "split", "suggested_label", "confidence")
 _OTHER_COLUMNS = ("id", "path", "label", "split")
+AUDIT_HEADER = ",".join([*_COLUMNS, *(f"other_{name}" for name in _OTHER_COLUMNS), "distance"]) + "\r\n"
 
 
 def write_evaluation(path: Path, opened: OpenRun, result: dict[str, Any], trial: Trial) -> None:
@@ -39,13 +40,12 @@ def write_evaluation(path: Path, opened: OpenRun, result: dict[str, Any], trial:
         confusions=summary.confusions(result),
         searches=[search_of(firsts[tuple(one["labels"])]) for one in result["confusions"]],
     )
-    storage.write_bytes(path, page.encode(errors="replace"))
+    write_bytes(path, page.encode(errors="replace"))
 
 
 def write_audit(table: Path, page: Path, opened: OpenRun, result: dict[str, Any]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*_COLUMNS, *(f"other_{name}" for name in _OTHER_COLUMNS), "distance"])
     for one in result["findings"]:
         other = one["others"][0]
         cells = [
@@ -54,7 +54,7 @@ def write_audit(table: Path, page: Path, opened: OpenRun, result: dict[str, Any]
             other["distance"],
         ]
         writer.writerow(map(_cell, cells))
-    storage.write_bytes(table, text.getvalue().encode("utf-8-sig", errors="replace"))
+    write_bytes(table, (AUDIT_HEADER + text.getvalue()).encode("utf-8-sig", errors="replace"))
     sections = {kind: [one for one in result["findings"] if one["kind"] == kind] for kind in summary.KINDS}
     html = render(
         "search/audit.html",
@@ -72,7 +72,7 @@ def write_audit(table: Path, page: Path, opened: OpenRun, result: dict[str, Any]
             if found
         ],
     )
-    storage.write_bytes(page, html.encode(errors="replace"))
+    write_bytes(page, html.encode(errors="replace"))
 
 
 def _cards(finding: dict[str, Any], opened: OpenRun) -> list[dict[str, Any]]:

@@ -9,9 +9,9 @@ from typing import Any
 from matplotlib.figure import Figure
 from PIL import ImageOps
 
+from quotorch._files import save_figure
 from quotorch._table import printable
 from quotorch.data.decoding import open_image
-from quotorch.runs import storage
 
 MOST_PICTURED = 200
 
@@ -41,6 +41,6 @@ def save_picture(rows: Sequence[Sequence[tuple[str, str]]], path: Path) -> None:
             axes.imshow(ImageOps.pad(open_image(image, least=360), (180, 180), color="white"))
             axes.set_title(caption.encode(errors="replace").decode(), fontsize=8, parse_math=False)
             axes.set_axis_off()
-    with storage.replacing(path) as scratch, warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=100)
+        save_figure(figure, path, dpi=100)

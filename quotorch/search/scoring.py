@@ -1,5 +1,6 @@
 """Scoring a trained model on labelled data, beside the features that it started from."""
 
+from quotorch.search.items import Items
 import contextlib
 import dataclasses
 import warnings
@@ -14,6 +15,7 @@ from torch import Tensor
 from quotorch import evaluation
 from quotorch._checks import check_count
 from quotorch._errors import UserError
+from quotorch._files import check_replaceable
 from quotorch._magnitudes import unit_length
 from quotorch._progress import Bar
 from quotorch.data import Samples
@@ -63,7 +65,7 @@ def evaluate(
     for k in ks:
         check_count("each of ks", k)
     opened = OpenRun(run, options)
-    page = None if report is None else _page_path(report, opened)
+    page = None if report is None else _page_path(report)
     asked, known = _read(opened, queries, gallery, split, labels, gallery_labels)
     trial = Trial.of(
         asked.items, None if known is None else known.items, by_file=opened.model.backbone is not None
@@ -100,7 +102,9 @@ def evaluate_episodes(
 ) -> Scores:
     """The accuracy on few-shot episodes. `given` holds some of ways, shots, queries and episodes."""
     opened = OpenRun(run, options)
-    asked = opened.embed(opened.read(data, labelled=True, split=split, labels=labels))
+    read = _read_queries(opened, data, split, labels, may_lack_ids=False)
+    opened.check_columns_were_used()
+    asked = opened.embed(read)
     _warn_if_trained_on(opened, asked.samples)
     sizes, shots = torch.tensor(list(Counter(asked.items.labels).values())), given.get("shots", 1)
     usual = {"ways": 5, "shots": shots, "queries": max(1, min(5, int(sizes.min()) - shots)), "episodes": 2000}
@@ -121,14 +125,14 @@ def _read(
 ) -> tuple[Embedded, Embedded | None]:
     if gallery is None and gallery_labels is not None:
         raise UserError("--gallery-labels needs --gallery")
-    columns = None if gallery is None or labels else opened.columns_for(queries)
-    asked = opened.read(queries, labelled=True, split=split, labels=labels, columns=columns)
+    asked = _read_queries(opened, queries, split, labels, may_lack_ids=gallery is not None)
     known = None
     if gallery is not None:
-        columns = None if gallery_labels else opened.columns_for(gallery)
-        known = opened.read(gallery, labelled=True, labels=gallery_labels, columns=columns)
+        known = opened.read(gallery, labelled=True, labels=gallery_labels, may_lack_ids=True)
+        opened.check_labels_agree(known.labels, asked.labels)
     elif isinstance(asked, Samples) and {"isquery", "isgallery"} & set(asked.notes):
         known, gallery = asked, queries
+    opened.check_columns_were_used()
     if isinstance(asked, Samples):
         _warn_if_trained_on(opened, asked)
         asked = in_role(asked, "query", queries)
@@ -137,10 +141,17 @@ def _read(
     return opened.embed(asked), None if known is None else opened.embed(known)
 
 
+def _read_queries(
+    opened: OpenRun, data: Data, split: str, labels: Location | None, *, may_lack_ids: bool
+) -> Samples | Items:
+    part = "test if divided" if split == "test" else split
+    return opened.read(data, labelled=True, split=part, labels=labels, may_lack_ids=may_lack_ids)
+
+
 def _warn_if_trained_on(opened: OpenRun, samples: Samples | None) -> None:
     if samples is None:
         return
-    description = opened.run.describe()
+    description = opened.description
     readings = [samples, dataclasses.replace(samples, groups=None)]
     if description.settings.get("grouped"):
         with contextlib.suppress(UserError):
@@ -184,10 +195,9 @@ def _unscaled(trial: Trial, raw: tuple[Tensor, Tensor | None], scaled: float) ->
     return {"unscaled_map_at_r": unscaled} if unscaled > scaled + _NOTICEABLE else {}
 
 
-def _page_path(report: Location, opened: OpenRun) -> Path:
+def _page_path(report: Location) -> Path:
     path = Path(report).expanduser()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise UserError(f"--report is {path}: give a file whose name ends in .html")
-    if path.resolve() == opened.run.report.resolve():
-        raise UserError(f"--report is {path}, which is the training's report: give another name")
+    check_replaceable(path, "quotorch evaluation</title>", "evaluation")
     return path

@@ -8,7 +8,7 @@ import filelock
 
 from quotorch._errors import UserError
 from quotorch.search.index import Index
-from quotorch.search.index_file import is_index
+from quotorch.search.index_file import is_index, locked
 from quotorch.search.opened import Data, Location
 
 
@@ -23,14 +23,16 @@ def update_file(
     **options: Any,
 ) -> tuple[Index, dict[str, int]]:
     """The index as it was saved, and how many items were added, replaced and removed."""
-    path = path.resolve() if path.is_symlink() else path
     if not is_index(path):
         raise UserError(f"{path} is no index to update: write one first, without --update and --remove")
-    with filelock.FileLock(path.with_name(f".{path.name}.lock")):
+    if data is None and (split != "all" or labels is not None):
+        raise UserError("--split and --labels have no effect without DATA: drop them")
+    with locked(path):
         index = Index(run, path, **options)
-        if not index._from_file:
+        if not index._files:
             raise UserError(f"{path} is an index of another model: update it with that run")
         removed, left = index.remove(remove), len(index)
         replaced = 0 if data is None else index.add(data, split=split, labels=labels)
-        index.save(path)
+        index._opened.check_columns_were_used()
+        index._write(path)
     return index, {"added": max(0, len(index) - left), "replaced": replaced, "removed": removed}

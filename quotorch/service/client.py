@@ -1,7 +1,6 @@
 """`quotorch train --server`: upload, follow the job, and fetch its run."""
 
 import contextlib
-import dataclasses
 import json
 import math
 import shutil
@@ -17,16 +16,16 @@ import httpx
 from pydantic import BaseModel, RootModel
 
 from quotorch._errors import UserError
+from quotorch._files import write_bytes
 from quotorch._progress import Bar
 from quotorch.data import Samples
 from quotorch.data.images import check_images
-from quotorch.models.names import DINO, MINILM
 from quotorch.runs import storage
 from quotorch.runs.folder import LOCK, Run
 from quotorch.runs.formats import Ticket
 from quotorch.service.access import token_from_environment
 from quotorch.service.admission import plan_within
-from quotorch.service.limits import MEGABYTE, UNLIMITED, Limits, at_most
+from quotorch.service.limits import MEGABYTE, Limits, at_most
 from quotorch.service.packing import pack
 from quotorch.service.store import ZIP_DAMAGE, Job
 from quotorch.training.job import read_for_training, train
@@ -147,19 +146,9 @@ def _claimed(run: Run) -> Iterator[None]:
             shutil.rmtree(run.folder)
 
 
-def limits_of(server: Server, given: Settings) -> Limits:
-    """What an older server doesn't state is left for it to refuse."""
-    unchecked = dataclasses.replace(
-        UNLIMITED, backbones=(given.backbone or DINO,), text_models=(given.text_model or MINILM,)
-    )
-    stated = server.answer(RootModel[dict[str, Any]], "GET", "limits").root
-    known = json.dumps(dataclasses.asdict(unchecked) | stated)
-    return storage.parsed(known, RootModel[Limits], f"the list of limits from {server.url}").root
-
-
 def _submit(server: Server, samples: Samples, given: Settings, progress: bool) -> str:
     """Upload the job, after refusing here whatever the server would refuse."""
-    limits = limits_of(server, given)
+    limits = server.answer(RootModel[Limits], "GET", "limits").root
     at_most(limits.files, len(samples), "the number of samples")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the server sends the same warnings with the job
@@ -243,4 +232,4 @@ def _fetch(server: Server, job: str, run: Run) -> None:
         except ZIP_DAMAGE as error:
             raise UnreachableError(f"job {job}'s model.zip from {server.url} is damaged: {error}") from error
         for path, entry in wanted:
-            storage.write_bytes(path, model.read(entry))
+            write_bytes(path, model.read(entry))

@@ -6,6 +6,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from quotorch._files import sync
+
 FULL = "the server's disk is full: delete jobs that are no longer needed"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SYNCS_AT_ONCE = 16  # a file system serves those that wait together with one flush
@@ -23,22 +25,6 @@ def has_room(folder: Path) -> bool:
     except OSError as error:
         return not is_full(error)
     return True
-
-
-def sync(*paths: str | Path) -> None:
-    """Flush each file's content, or each folder's list of names."""
-    for path in paths:
-        is_folder = os.path.isdir(path)
-        if is_folder and os.name == "nt":  # where a folder can't be opened
-            continue
-        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if not is_folder or error.errno != errno.EINVAL:  # some network file systems sync only files
-                raise
-        finally:
-            os.close(descriptor)
 
 
 def sync_tree(folder: Path) -> None:

@@ -6,6 +6,7 @@ import shutil
 from typing import IO
 
 from quotorch._errors import UserError
+from quotorch._files import sync
 from quotorch.service import disk
 from quotorch.service.checker import Checker
 from quotorch.service.limits import Limits, check_offered
@@ -39,7 +40,7 @@ def admit(upload: IO[bytes], given: Settings, store: Store, checker: Checker, li
             "upload", folder=str(files.folder), settings=given.as_dict(), limits=dataclasses.asdict(limits)
         )
         disk.sync_tree(files.folder)
-        disk.sync(files.folder.parent, store.folder)
+        sync(files.folder.parent, store.folder)
         return store.add(files.id, given.as_dict(), count, notes, most_open=limits.queue)
     except BaseException:
         shutil.rmtree(files.folder, ignore_errors=True)

@@ -19,6 +19,7 @@ import filelock
 from pydantic import BaseModel, Field
 
 from quotorch._errors import UserError
+from quotorch._files import sync, write_bytes
 from quotorch.service import disk
 
 FORMAT_VERSION = 1
@@ -122,7 +123,7 @@ class Store:
             raise UserError(f"{self.folder} exists, and is no store: give --store a new or empty folder")
         new = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        disk.sync(*(folder.parent for folder in new))
+        sync(*(folder.parent for folder in new))
         try:
             held = filelock.FileLock(self.folder / ".lock").acquire(timeout=0)
         except filelock.Timeout as error:
@@ -152,8 +153,7 @@ class Store:
         path = self.folder / "token"
         path.touch(0o600)
         if not path.read_bytes().strip():
-            path.write_text(secrets.token_urlsafe(), encoding="utf-8")
-            disk.sync(path, self.folder)
+            write_bytes(path, secrets.token_urlsafe().encode())
         token = path.read_bytes().strip()
         if not re.fullmatch(b"[ -~]+", token):
             raise UserError(f"{path} is damaged: delete it, and the server makes a new token")

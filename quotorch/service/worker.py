@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from quotorch._errors import UserError
+from quotorch._files import replacing
 from quotorch._machine import choose_machine
 from quotorch._table import printable
 from quotorch.data.samples import Columns
-from quotorch.runs import storage
 from quotorch.runs.folder import Run
 from quotorch.service import disk, uploads
 from quotorch.service.store import MOST_WARNINGS, Job, Store
@@ -49,7 +49,7 @@ def work_on(job: Job, store: Store, machine: dict[str, Any]) -> None:
             resume=run.state() != "new",
             watch=watch,
         )
-        with storage.replacing(files.model) as scratch, zipfile.ZipFile(scratch, "w") as model:
+        with replacing(files.model) as scratch, zipfile.ZipFile(scratch, "w") as model:
             for path in filter(Path.exists, run.finished_files()):
                 model.write(path, path.name)
         store.update(job.id, "finished", scores=summary.scores, helped=summary.helped)

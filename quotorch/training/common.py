@@ -87,6 +87,21 @@ class CommonOptions(BaseModel):
         shown="all columns of numbers but labels and ids",
     )
     path_column: str = option(TABLES, "The column of the image files.", shown="the one that names images")
+    exact_labels: bool = option(
+        TABLES,
+        "Take each label as it is written, so that case and spacing matter. Otherwise Card beside card, a list, "
+        "a mark such as nan or a lone -1, and class folders that are named like train and test are refused.",
+        default=False,
+        shown="no",
+    )
+    keep_extremes: bool = option(
+        TABLES,
+        "Take features that lie far beyond the rest of their column, such as -9999, as true values. "
+        "Otherwise they are refused as marks for missing data.",
+        default=False,
+        shown="no",
+        needs=Needs("features", lambda s: not (s.backbone or s.text_model)),
+    )
     text_model: str = option(
         TABLES,
         "The sentence-transformers model that turns text into features: its name on the Hugging Face "

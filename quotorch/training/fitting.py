@@ -99,7 +99,7 @@ def fit(
 
     if run is None or not state.restore(machine.on_first(lambda: checkpoint.read(run.checkpoint))):
         judge({"epoch": 0})
-    elif judged is not None and not state.picks:  # a checkpoint of the first release has none
+    elif judged is not None and not state.picks:  # absent from checkpoints that predate `picks`
         halves.offer(task.embed(judged))
     done = len(result.history) - 1
     batches = TaskBatches(task, task.plan.usable(rows, task.codes), result.criterion, s.epochs, done)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from quotorch._errors import UserError
-from quotorch._machine import Machine, choose_machine, joining_ranks
+from quotorch._machine import Machine, check_precision, choose_machine, joining_ranks
 from quotorch.data import Samples, read_samples
 from quotorch.data.memory import samples_in_memory
 from quotorch.data.samples import Columns
@@ -31,6 +31,7 @@ from quotorch.training.options import as_typed, flag
 from quotorch.training.plan import make_plan
 from quotorch.training.settings import OPTIONS, Settings
 from quotorch.training.task import Task, Watch, prepare
+from quotorch._old_formats import settings_to_resume
 
 Data = str | os.PathLike[str] | tuple[Any, Any]
 
@@ -76,15 +77,13 @@ def train(
         custom = WatchedFunction(custom)
     given = Settings.of({**settings, "loss": loss if custom is None else CUSTOM})
     machine = choose_machine(device, precision, workers, progress=progress)
-    summary = train_run(
-        Run(out),
-        lambda settings: read_for_training(data, labels, settings),
-        given,
-        machine,
-        resume=resume,
-        custom=custom,
-    )
-    return summary.model_dump()
+
+    def read(settings: Settings) -> Samples:
+        samples = read_for_training(data, labels, settings)
+        check_precision(precision, has_backbone=samples.kind == "images")
+        return samples
+
+    return train_run(Run(out), read, given, machine, resume=resume, custom=custom).model_dump()
 
 
 # So that help(qt.train) lists every keyword.
@@ -170,7 +169,7 @@ def _process_left_as_it_was() -> Iterator[None]:
 def _resumed(stored: StoredPlan, given: Settings, run: Run) -> Settings:
     """The settings that the run was begun with, if the given ones agree with them."""
     try:
-        settings = Settings.stored(stored.settings)
+        settings = Settings.stored(settings_to_resume(stored.settings))
     except UserError as error:
         raise UserError(f"the settings that are stored in {run.folder} are damaged: {error}") from error
     for name, value in given.as_dict().items():
@@ -203,10 +202,10 @@ def _save(task: Task, outcome: Outcome, run: Run) -> None:
 
 
 def read_for_training(data: Data, labels: str | os.PathLike[str] | None, settings: Settings) -> Samples:
-    columns = Columns.named_in(settings.as_dict())
+    columns, exact = Columns.named_in(settings.as_dict()), bool(settings.exact_labels)
     if isinstance(data, str | os.PathLike):
         return read_samples(
-            Path(data), split="train", columns=columns, labels=Path(labels) if labels else None
+            Path(data), split="train", columns=columns, labels=Path(labels) if labels else None, exact_labels=exact
         )
     if not isinstance(data, tuple | list):
         raise UserError(
@@ -214,4 +213,4 @@ def read_for_training(data: Data, labels: str | os.PathLike[str] | None, setting
         )
     if labels is not None or columns.names():
         raise UserError("labels= and the names of columns are for files: drop them, as (X, y) says it all")
-    return samples_in_memory(tuple(data))
+    return samples_in_memory(tuple(data), is_text=settings.text_model is not None, exact_labels=exact)

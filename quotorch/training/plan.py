@@ -65,7 +65,8 @@ def make_plan(
         width = width if earlier is None else earlier.architecture.features
         settings = settings.filled(image_size=preprocessing.size)
     else:
-        check_magnitudes(read.features if read.features is not None else samples.features, warn=True)
+        if not settings.keep_extremes and read.features is not None:
+            check_magnitudes(read.features, names=read.columns.features if read.columns else ())
         width = samples.features.shape[1]
     codes = samples.codes()
     holdout = _held_out(settings, samples, codes)

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from quotorch._files import save_figure
 from quotorch.verify._check import Check
 from quotorch.verify._slope import Curve
 
@@ -33,7 +35,7 @@ def save_slopes(reports: Sequence[Plottable], path: str | os.PathLike[str]) -> N
         axes = figure.add_subplot(rows, columns, index)
         _draw(axes, curve, "tab:blue" if check.verdict == "passed" else "tab:red")
         axes.set_title(f"{title}\n{check.name}: {check.verdict} ({check.note})", fontsize=9)
-    figure.savefig(path, dpi=110)
+    save_figure(figure, Path(path), dpi=110)
 
 
 def _draw(axes: Axes, curve: Curve, colour: str) -> None:

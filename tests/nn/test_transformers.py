@@ -66,14 +66,12 @@ def test_gpt2s_conv1d_trains_as_the_linear_layer_that_it_stands_for(manifold, ou
     close(conv.weight.T, linear.weight)
 
 
-def test_a_quotient_on_a_conv1d_that_widens_is_refused_unless_the_first_release_took_the_call():
+def test_a_quotient_on_a_conv1d_that_widens_is_refused():
     from transformers.pytorch_utils import Conv1D
 
-    with pytest.raises(ValueError, match=r"cannot widen.* 4 to 6"):
-        qt.nn.constrain(Conv1D(6, 4), Quotient(), name="*weight")
-    with pytest.warns(UserWarning, match=r"cannot widen.* 4 to 6"):
-        weight = qt.nn.constrain(Conv1D(6, 4), Quotient()).weight
-    assert torch.equal(weight.manifold.to_matrix(weight), weight.T)
+    for name in ("*weight", "weight"):
+        with pytest.raises(ValueError, match=r"cannot widen.* 4 to 6"):
+            qt.nn.constrain(Conv1D(6, 4), Quotient(), name=name)
 
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16], ids=str)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import quotorch as qt
-from quotorch.runs import storage
+from quotorch.runs import folder, storage
 from quotorch.runs.folder import Run
 from tests.data_sets import (
     QUICK,
@@ -67,7 +67,8 @@ def test_a_run_stopped_at_each_write_ends_as_an_unbroken_one(features, tmp_path,
             written.add((path, content))
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(storage, "write_bytes", write_and_die)
+    for module in (storage, folder):
+        monkeypatch.setattr(module, "write_bytes", write_and_die)
     with pytest.raises(KeyboardInterrupt):
         qt.train(data, "broken", **settings)
     summary = None

@@ -126,11 +126,3 @@ def test_folders_count_once_each_whether_listed_or_implied(tmp_path, names, coun
         archive.unpack(io.BytesIO(content), tmp_path / "data", Limits(files=count - 1))
     assert not (tmp_path / "data").exists()
     archive.unpack(io.BytesIO(content), tmp_path / "data", Limits(files=count))
-
-
-def test_a_limit_that_an_older_server_lacks_is_left_to_it():
-    transport = httpx.MockTransport(lambda _: httpx.Response(200, json={"files": 7, "unheard_of": 1}))
-    server = client.Server("http://server", httpx.Client(transport=transport))
-    limits = client.limits_of(server, Settings.of({"backbone": "resnet50"}))
-    assert (limits.files, limits.backbones) == (7, ("resnet50",))
-    assert min(limits.epochs, limits.features, limits.batch, limits.job_size) > 10**15
