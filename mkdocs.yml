@@ -31,11 +31,12 @@ plugins:
             show_root_heading: true
             show_source: false
             filters: ["!^_", "!^extra_repr$"]
-# docs/site.py makes index.md and contributing.md from the files at the top, and adds the reference.
+# docs/site.py makes index.md, changelog.md and contributing.md from the files at the top, and adds the reference.
 nav:
   - Home: index.md
   - Train and search: [learner.md, training.md, searching.md, data.md, service.md, demos.md]
   - The library: [choosing.md, solving.md, models.md, hugging-face.md, quantization.md, compatibility.md, geometry.md, verification.md, losses.md]
   - Published methods: [two-stream.md, few-shot.md, graph-consistency.md]
   - Evidence: [results.md, benchmarks.md]
+  - Changelog: changelog.md
   - Contributing: contributing.md

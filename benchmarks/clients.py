@@ -9,7 +9,7 @@ from pytorch_metric_learning import distances, losses, miners
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 
 import quotorch as qt
-from benchmarks.timing import median_seconds, print_rows
+from benchmarks.timing import median_seconds, one_thread, print_rows
 
 PEER = "pytorch-metric-learning"
 
@@ -36,6 +36,7 @@ def triplets(device):
         print_rows(f"`semihard-all`, batch {batch}", median_seconds(calls, rounds=21))
 
 
+@one_thread()
 def retrieval(device):
     torch.manual_seed(0)
     labels = torch.arange(20_000) // 5
@@ -60,6 +61,7 @@ def retrieval(device):
     print_rows("the same, by the classes' size", median_seconds(by_size, rounds=3))
 
 
+@one_thread()
 def search(_):
     """On the CPU, where the index is. Our time includes embedding the queries and building the results."""
     features = torch.randn(1_001_000, 64)
@@ -68,7 +70,6 @@ def search(_):
         index, model = qt.search.Index(run, features[1000:], device="cpu", progress=False), qt.load(run)
     flat = faiss.IndexFlatL2(64)
     flat.add(index.embeddings)
-    faiss.omp_set_num_threads(torch.get_num_threads())
     for count in (1, 1000):
         queries = features[:count]
         contenders = {

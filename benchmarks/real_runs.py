@@ -15,7 +15,7 @@ import quotorch as qt
 from quotorch._machine import choose_machine
 from quotorch.data import read_samples
 from quotorch.models.features import features_of
-from quotorch.search.embedding import embed_samples
+from quotorch.search.embedding import embed_features, features_for
 
 RESNET = {"backbone": "resnet18.a1_in1k"}
 BATCHES = {"method": "batch"}
@@ -56,9 +56,9 @@ def _by_default(data, parts, **settings):
     with tempfile.TemporaryDirectory() as run:
         summary = qt.train(data / parts.format("train"), run, progress=False, **settings)
         model, test = qt.load(run), read_samples(data / parts.format("test"))
-    scores = qt.evaluation.retrieval(
-        embed_samples(model, test, choose_machine("cpu", progress=False)), test.labels
-    )
+    machine = choose_machine("cpu", progress=False)
+    features = features_for(model, test, machine, cached=True)
+    scores = qt.evaluation.retrieval(embed_features(model, features, machine), test.labels)
     low, high = (100 * end for end in summary["gain"]["map_at_r"])
     cells = [parts, settings, f"{low:+.1f} to {high:+.1f}", _cell(scores.recall[1], scores.map_at_r)]
     print(f"| {' | '.join(map(str, cells))} |", flush=True)

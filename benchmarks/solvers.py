@@ -14,7 +14,7 @@ import pymanopt
 import torch
 from pymanopt.optimizers import ConjugateGradient, TrustRegions
 
-from benchmarks.timing import median_seconds, print_rows
+from benchmarks.timing import median_seconds, one_thread, print_rows
 
 _LONGEST = 25.0  # seconds, after which a solver is stopped
 _ROUNDS = 5
@@ -146,6 +146,7 @@ def _theirs(problem, kind, *, by_hand):
     return lambda: _seconds_to_goal(problem, solve, problem.numpy[0] if by_hand else problem.cost)
 
 
+@one_thread()
 def solvers(device):
     """pymanopt always runs on the CPU."""
     for build in PROBLEMS:
@@ -157,18 +158,19 @@ def solvers(device):
             "quotorch, trust regions": _ours(problem, device, "trust-region"),
             "pymanopt, conjugate gradients, torch": _theirs(problem, ConjugateGradient, by_hand=False),
             "pymanopt, conjugate gradients, NumPy": _theirs(problem, ConjugateGradient, by_hand=True),
+            "pymanopt, trust regions, torch": _theirs(problem, TrustRegions, by_hand=False),
             "pymanopt, trust regions, NumPy": _theirs(problem, TrustRegions, by_hand=True),
         }
         times = {name: [] for name in contenders}
         for _ in range(1 + _ROUNDS):  # the first warms up
             for name, run in contenders.items():
                 if sum(times[name]) < _LONGEST:
-                    time.sleep(0.2)  # the last contender's BLAS threads go on spinning for a while
                     times[name].append(run())
         medians = {name: statistics.median(values[1:] or values) for name, values in times.items()}
         print_rows(problem.title, medians, longest=_LONGEST)
 
 
+@one_thread()
 def iteration(device):
     """What an iteration of L-BFGS adds to the cost and its gradient."""
     for build in PROBLEMS:

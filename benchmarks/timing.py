@@ -1,12 +1,24 @@
 """Interleaved timing: every contender runs in every round, so that all meet the same machine."""
 
+import contextlib
 import math
 import statistics
 import time
 
+import threadpoolctl
 import torch
 
 MEASURED = []
+
+
+@contextlib.contextmanager
+def one_thread():
+    """For a peer that mixes torch's threads with NumPy's or faiss's, as two pools fight for the same cores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with threadpoolctl.threadpool_limits(1):
+        yield
+    torch.set_num_threads(before)
 
 
 def median_seconds(contenders, *, rounds=7, burst=0.15):

@@ -13,7 +13,7 @@ from quotorch.cli import main
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = [name for name in qt.__all__ if (ROOT / "quotorch" / name).is_dir()]
-TOP_PAGES = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
+TOP_PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md", "CONTRIBUTING.md": "contributing.md"}
 
 
 def _top_page(name):

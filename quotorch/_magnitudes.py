@@ -11,7 +11,20 @@ Range = tuple[list[float], list[float]]  # each column's least and greatest valu
 
 _NINES = [10.0**digits - last for digits in range(3, 13) for last in (1, 0.1, 0.01)]
 _MARKS = torch.tensor(
-    [-99, -99.9, -99.99, *_NINES, *(-one for one in _NINES), 32767, -32767, -32768, 65535, 2**31, -(2**31), 2**32]
+    [
+        -99,
+        -99.9,
+        -99.99,
+        *_NINES,
+        *(-one for one in _NINES),
+        32767,
+        -32767,
+        -32768,
+        65535,
+        2**31,
+        -(2**31),
+        2**32,
+    ]
 ).float()
 _LEAST_MARK, _HUGE = 99, 1e20  # every value from `_HUGE` on may be a mark
 # How many times the rest of its column a value must be, to be refused. A heavy tail has no such gap.
@@ -43,7 +56,8 @@ def check_magnitudes(x: Tensor, *, trained_on: Range | None = None, names: Seque
         raise UserError(
             f"row {row} of the features has {float(x[row, column]):.9g} in column "
             f"{repr(names[column]) if names else column}, far beyond the rest"
-            + f" (as do {others:,} more)" * (others > 0)
+            + f" (as do {others:,} more)"
+            * (others > 0)
             + ": if that marks missing data, fill it in or remove the row. "
             "If it is a true value, give --keep-extremes (in Python, keep_extremes=True)"
         )
@@ -58,8 +72,10 @@ def _mark_in(x: Tensor, known: Tensor, sign: int) -> tuple[int, int] | None:
         rest = torch.cat([values[~is_end], sign * known[:, column]])
         if not len(rest):
             continue
-        is_mark = end >= _HUGE or bool((_MARKS == sign * end).any())
-        is_repeated = int(is_end.sum()) >= max(2, len(x) / 100) and (len(known) or rest.count_nonzero() >= _LEAST_OTHERS)
+        is_mark = end >= _HUGE or bool((sign * end == _MARKS).any())
+        is_repeated = int(is_end.sum()) >= max(2, len(x) / 100) and (
+            len(known) or rest.count_nonzero() >= _LEAST_OTHERS
+        )
         size, side = max(float(rest.abs().max()), 1), max(float(rest.max()), 1)
         if (is_mark and end >= _GAP_OF_A_MARK * (size if end >= _HUGE else side)) or (
             is_repeated and end >= _GAP_IF_REPEATED * size

@@ -1,9 +1,7 @@
 """A file that is cut short or changed gives the right result, or one line that names it."""
 
-import contextlib
 import json
 import shutil
-import sqlite3
 from pathlib import Path
 
 import numpy as np

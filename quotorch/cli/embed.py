@@ -64,7 +64,9 @@ def embed(
     changes: dict[str, int] = {}
     if update or remove:
         if overwrite:
-            raise UserError("--overwrite replaces the index that --update and --remove change: drop one of them")
+            raise UserError(
+                "--overwrite replaces the index that --update and --remove change: drop one of them"
+            )
         index, changes = update_file(run, out, data, remove, progress=not quiet, **options)
     else:
         if not overwrite:

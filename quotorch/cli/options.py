@@ -22,7 +22,9 @@ COUNT = click.IntRange(min=1)
 MACHINE_OPTIONS = ("device", "precision", "workers")
 _COLUMN_OPTIONS = [name for name in OPTIONS if name.endswith(("_column", "_columns"))]
 # Those that are not read too, so that they are refused and not taken for sentences.
-_DATA_SUFFIXES = tuple(f".{one}" for one in "csv tsv txt parquet pq npz npy json jsonl xls xlsx arrow feather gz zip".split())  # noqa: SIM905
+_DATA_SUFFIXES = tuple(
+    ".csv .tsv .txt .parquet .pq .npz .npy .json .jsonl .xls .xlsx .arrow .feather .gz .zip".split()  # noqa: SIM905
+)
 MACHINE_TOPIC, OUTPUT_TOPIC = "Where it runs", "Output"
 
 

@@ -11,6 +11,8 @@ from quotorch.service.limits import Limits
 _LIMITS = {
     "upload_mb": "Refuse an upload of more megabytes than this.",
     "unpacked_mb": "Refuse an upload that unpacks to more megabytes than this.",
+    "text_mb": "Refuse an upload whose texts and labels have more million characters than this.",
+    "memory_mb": "Stop a job that takes more megabytes of memory than this, or 80% of what is free.",
     "files": "Refuse an archive with more files and folders, or features with more rows, than this.",
     "queue": "Refuse a job while this many are waiting or running.",
     "job_size": "Refuse a job whose samples times its epochs are more than this.",
@@ -69,10 +71,7 @@ def _limit_options(command: Command) -> Command:
 )
 @_limit_options
 @machine_options
-@quiet_option(
-    "Don't print the token, nor the address unless --port is 0. "
-    "A generated token is in the store's file `token`."
-)
+@quiet_option("Don't print the token, nor the address unless --port is 0.")
 def serve(
     store: Path,
     host: str,
@@ -85,7 +84,8 @@ def serve(
     """Run a server that trains for other machines.
 
     They run `quotorch train --server URL`, with this server's token in QUOTORCH_TOKEN. If that variable
-    is not set here, the server makes a token and prints it.
+    is not set here, the server makes a token and keeps it in the store's file `token`. It prints the
+    token only to a terminal.
     """
     with needing_service():
         from quotorch.service import server

@@ -46,9 +46,17 @@ def _settings_options(command: Command) -> Command:
     help="Train on the `quotorch serve` at this address. Put its token in QUOTORCH_TOKEN.  "
     "[default: train here]",
 )
+@topic_option(
+    MACHINE_TOPIC,
+    "--allow-http",
+    is_flag=True,
+    help="Send the token and the data unencrypted to an http:// server on another machine.",
+)
 @shared.json_option
 @shared.quiet_option()
-def train(data: Path, out: Path, server: str | None, as_json: bool, quiet: bool, **options: Any) -> None:
+def train(
+    data: Path, out: Path, server: str | None, allow_http: bool, as_json: bool, quiet: bool, **options: Any
+) -> None:
     """Learn an embedding from labelled images, text or features.
 
     DATA is a folder with a folder of images for each class, an .npz of features and labels, an .npy of
@@ -64,10 +72,12 @@ def train(data: Path, out: Path, server: str | None, as_json: bool, quiet: bool,
     from quotorch.runs.scores import score_table
     from quotorch.training import job
 
+    if server is None and allow_http:
+        raise UserError("--allow-http goes with --server: drop it")
     if server is None:
         result = job.train(data, out, progress=not quiet, **options)
     else:
-        result = _remotely(server, data, out, progress=not quiet, **options)
+        result = _remotely(server, allow_http, data, out, progress=not quiet, **options)
     if not shared.is_first_rank():
         return
     if as_json:
@@ -82,7 +92,15 @@ def train(data: Path, out: Path, server: str | None, as_json: bool, quiet: bool,
 
 
 def _remotely(
-    server: str, data: Path, out: Path, *, resume: bool, progress: bool, labels: Path | None, **options: Any
+    server: str,
+    allow_http: bool,
+    data: Path,
+    out: Path,
+    *,
+    resume: bool,
+    progress: bool,
+    labels: Path | None,
+    **options: Any,
 ) -> dict[str, Any]:
     with shared.needing_service():
         from quotorch.service.client import train_remotely
@@ -91,5 +109,12 @@ def _remotely(
         if options.pop(name) is not None:
             raise UserError(f"{flag(name)} is the server's to choose: give it to `quotorch serve`")
     return train_remotely(
-        server, data, out, Settings.of(options), labels=labels, resume=resume, progress=progress
+        server,
+        data,
+        out,
+        Settings.of(options),
+        labels=labels,
+        resume=resume,
+        progress=progress,
+        allow_http=allow_http,
     )

@@ -1,7 +1,6 @@
 """NumPy's files: an .npz of features and labels, or an .npy of either."""
 
 import contextlib
-import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from quotorch._arrays import as_tensor
 from quotorch._errors import UserError
 from quotorch.data.samples import Samples, tidy
-from quotorch._arrays import as_tensor
 
 _FEATURES = ("features", "embeddings", "x", "data", "arr_0")
 _LABELS = ("labels", "y", "targets", "target", "arr_1")
@@ -72,8 +71,8 @@ def naming_damage(path: Path | str) -> Iterator[None]:
     except Exception as error:  # zipfile, its decompressors and NumPy's parser of headers raise many kinds
         if "allow_pickle" in str(error):
             raise UserError(
-                f"{path} holds pickled objects, which are never loaded: save labels and ids with .astype(str), "
-                "and features with np.stack"
+                f"{path} holds pickled objects, which are never loaded: save labels and ids with "
+                ".astype(str), and features with np.stack"
             ) from error
         raise UserError(f"{path} is damaged: {error}") from error
 

@@ -10,7 +10,10 @@ from quotorch._errors import UserError
 Row = tuple[int, list[str]]  # its first line, and its cells
 HEAD_ROWS = 200  # from which the kind of a table and of its columns is told
 _LONGEST_CELL = 2**31 - 1
-_QUOTING = 'put a cell that begins with a quote mark in quotes and double that mark, as in """so", or save as Parquet'
+_QUOTING = (
+    'put a cell that begins with a quote mark in quotes and double that mark, as in """so", '
+    "or save as Parquet"
+)
 
 
 def rows_of(path: Path, delimiter: str, *, quoted: bool = True) -> Iterator[Row]:
@@ -45,7 +48,7 @@ def rows_of(path: Path, delimiter: str, *, quoted: bool = True) -> Iterator[Row]
 
 
 def _are_whole_rows(cells: list[str], delimiter: str) -> bool:
-    """Whether each line of a row would be a row by itself. Punctuation, which a space follows, parts nothing."""
+    """Whether each line of a row would be a row by itself. A delimiter before a space is punctuation."""
     parting = re.compile(re.escape(delimiter) + ("" if delimiter == "\t" else r"(?!\s)"))
     lines = "\0".join(parting.sub("\0", cell) for cell in cells).split("\n")
     counts = [line.count("\0") for line in lines if line.strip()]

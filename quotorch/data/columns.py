@@ -1,5 +1,6 @@
 """Which column of a table holds the labels, which the ids, and which the samples themselves."""
 
+import functools
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,7 +11,6 @@ from pathlib import Path
 from quotorch._errors import UserError
 from quotorch.data.cells import key_of
 from quotorch.data.samples import PARTS, Columns, is_image_name, some_of
-import functools
 
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "classid", "target", "intent", "y")
 TEXT_HEADERS = ("text", "sentence", "utterance", "query", "question", "content", "document")
@@ -98,7 +98,10 @@ def choose_columns(head: Head, given: Columns, before: Columns, *, labelled: boo
     if not chosen.inputs() and not replace(before, path=None).inputs():
         chosen = Columns(path=_guessed_path(head))
     label = choose_label(
-        head, replace(chosen, label=given.label, id=given.id), labelled=labelled, inputs_known=bool(chosen.path)
+        head,
+        replace(chosen, label=given.label, id=given.id),
+        labelled=labelled,
+        inputs_known=bool(chosen.path),
     )
     if label is not None and head.names[label] in chosen.inputs():
         raise UserError(
@@ -179,11 +182,14 @@ def _guessed_path(head: Head) -> str | None:
     places = [
         place
         for place, cells in enumerate(head.cells)
-        if 2 * sum(map(is_image_name, cells)) >= max(1, len(cells)) and key_of(head.names[place]) not in TEXT_HEADERS
+        if 2 * sum(map(is_image_name, cells)) >= max(1, len(cells))
+        and key_of(head.names[place]) not in TEXT_HEADERS
     ]
     named = [place for name in PATH_HEADERS for place in places if key_of(head.names[place]) == name]
     if len(places) > 1 and not named:
-        raise UserError(f"several columns of {head.path} name images: give --path-column one of {head.listed(places)}")
+        raise UserError(
+            f"several columns of {head.path} name images: give --path-column one of {head.listed(places)}"
+        )
     return head.names[(named or places)[0]] if places else None
 
 
@@ -247,9 +253,9 @@ def _guessed_inputs(head: Head, free: list[int], before: Columns) -> Columns:
     if numbers and words and not vectors:
         example = next(filter(None, head.cells[words[0]]))[:40]
         raise UserError(
-            f"{head.path} has words, such as {example!r}, in {head.listed(words)}, beside columns of numbers. "
-            "Encode categories as numbers, as scikit-learn's OneHotEncoder does, or say which columns to read "
-            "with --feature-columns or --text-column"
+            f"{head.path} has words, such as {example!r}, in {head.listed(words)}, beside columns of "
+            "numbers. Encode categories as numbers, as scikit-learn's OneHotEncoder does, or say which "
+            "columns to read with --feature-columns or --text-column"
         )
     raise UserError(
         f"it is unclear which columns of {head.path} to read. Give --text-column, --embedding-column, "

@@ -22,7 +22,9 @@ _PART_WORD = re.compile(
     r"(?<![a-z])(train(?:ing|[-_ ]?val)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?|hold[-_]?out"
     r"|quer(?:y|ies)|gallery|probes?|background)(?=sets?|data|images|[^a-z]|$)"
 )
-_UNREAD_PICTURES = re.compile(r"\.(hei[cf]|hif|jxl|jp2|j2k|dcm|psd|svg|tga|exr|dng|cr[23]|nef|arw|orf|raf|rw2)")
+_UNREAD_PICTURES = re.compile(
+    r"\.(hei[cf]|hif|jxl|jp2|j2k|dcm|psd|svg|tga|exr|dng|cr[23]|nef|arw|orf|raf|rw2)"
+)
 
 
 def is_divided(folder: Path) -> bool:
@@ -104,9 +106,9 @@ def _refuse_parts_as_classes(folder: Path, labels: set[str]) -> None:
             paths = [str(folder.joinpath(*above, name)) for name in parts]
             paths.sort(key=lambda path: not re.search("train|gallery", Path(path).name.lower()))
             raise UserError(
-                f"{some_of(paths)}: these folders are named like parts of a data set, and would count as classes. "
-                f"Give the folder of one part, such as {paths[0]}, or name the parts train and test, with the "
-                f"classes inside. If they are classes, give {AS_WRITTEN}"
+                f"{some_of(paths)}: these folders are named like parts of a data set, and would count as "
+                f"classes. Give the folder of one part, such as {paths[0]}, or name the parts train and "
+                f"test, with the classes inside. If they are classes, give {AS_WRITTEN}"
             )
 
 
@@ -121,8 +123,14 @@ def _roots(folder: Path, split: str) -> dict[Path, str]:
             raise UserError(f"{folder} has a train folder and no test folder: name the folder to score")
         return {innermost(chosen): split}
     for other in _entries(next(iter(parts)).parent):
-        if other not in parts and other.is_dir() and any(is_image_name(one.name) for one in _files(other, ())):
-            raise UserError(f"{other} is neither the train nor the test part of {folder}: give one of its folders")
+        if (
+            other not in parts
+            and other.is_dir()
+            and any(is_image_name(one.name) for one in _files(other, ()))
+        ):
+            raise UserError(
+                f"{other} is neither the train nor the test part of {folder}: give one of its folders"
+            )
     return {innermost(path): part for path, part in parts.items()}
 
 

@@ -62,7 +62,10 @@ class Frame:
         """A column of labels or of ids, with an empty text for a missing one."""
         if name is None:
             return None
-        return ["" if str(cell) in ("<NA>", "NaT") else as_text(cell) for cell in self._column(self._names.index(name)).tolist()]
+        return [
+            "" if str(cell) in ("<NA>", "NaT") else as_text(cell)
+            for cell in self._column(self._names.index(name)).tolist()
+        ]
 
     def _column(self, place: int) -> np.ndarray:
         frame = self._frame

@@ -56,11 +56,13 @@ def hold_out(
     if groups is not None:  # every group keeps a sample of every class
         last = {cell: row for row, cell in enumerate(zip(groups, codes.tolist(), strict=True))}
         spare[list(last.values())] = False
-    divisible = (sizes >= 4) & (codes[spare].bincount(minlength=len(sizes)) >= 2)  # a pair for each side
+    spares = codes[spare].bincount(minlength=len(sizes))
+    divisible = (sizes >= 4) & (spares >= 2)  # a pair for each side
     if not (len(sizes) >= _MANY_CLASSES if by_classes is None else by_classes) and divisible.sum() >= 2:
         held = torch.zeros(len(codes), dtype=torch.bool)
-        for code in divisible.nonzero()[:, 0]:
-            members, count = rows[spare & (codes == code)], max(2, round(share * int(sizes[code])))
+        by_class = rows[spare][codes[spare].argsort(stable=True)].split(spares.tolist())
+        for code in divisible.nonzero()[:, 0].tolist():
+            members, count = by_class[code], max(2, round(share * int(sizes[code])))
             held[members[torch.randperm(len(members), generator=random)[:count]]] = True
         return Holdout("samples", rows[~held], rows[held])
     if len(sizes) < 4:

@@ -34,7 +34,7 @@ def checked_names(names: Sequence[str], what: str, where: Callable[[int], str]) 
 def checked_labels(
     labels: Sequence[str], where: Callable[[int], str], *, required: bool, exact: bool
 ) -> list[str]:
-    """The labels, with an empty one for each mark of "no label". With `exact`, each stays as it is written."""
+    """The labels, with an empty one for each mark of "no label". With `exact`, each stays as written."""
     distinct = list(dict.fromkeys(labels))
 
     def first(label: str) -> str:

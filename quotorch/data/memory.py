@@ -2,19 +2,17 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from quotorch._arrays import stacked
 from quotorch._errors import UserError
 from quotorch.data.arrays import as_features, as_texts
-from quotorch.data.columns import Head
-from quotorch.data.samples import GUESSED, Columns, Samples, is_image_name, some_of, tidy
-from quotorch._arrays import stacked
 from quotorch.data.frames import Frame, column_names
+from quotorch.data.samples import GUESSED, Columns, Samples, is_image_name, tidy
 
 
 def samples_in_memory(pair: tuple[Any, ...], *, is_text: bool = False, exact_labels: bool = False) -> Samples:

@@ -6,8 +6,8 @@ split: the part of divided data that it is in.
 isquery, isgallery: its roles in a table of open-metric-learning.
 """
 
-import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,9 +15,7 @@ from torch import Tensor
 
 from quotorch._errors import UserError
 from quotorch.data.cells import key_of
-from quotorch.data.columns import ROLE_HEADERS, Head
 from quotorch.data.samples import PARTS, Samples, tidy
-from dataclasses import replace
 
 _YES, _NO = ("true", "1", "1.0", "yes"), ("false", "0", "0.0", "no", "", "nan", "none")
 _ALSO = "\n"  # joins the notes of an image that several rows list: no cell holds one

@@ -15,9 +15,11 @@ _MISSING = ("", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "?", "-")
 
 
 def has_decimal_commas(head: Head, names: Sequence[str]) -> bool:
-    """Whether more of these columns' first cells have a decimal comma than a point. 1,234 may be a thousand."""
+    """Whether more of the first cells have a decimal comma than a point. 1,234 may be a thousand."""
     wanted = set(names)
-    cells = [cell for name, column in zip(head.names, head.cells, strict=True) if name in wanted for cell in column]
+    cells = [
+        cell for name, column in zip(head.names, head.cells, strict=True) if name in wanted for cell in column
+    ]
     commas = [cell for cell in cells if "," in cell and is_number(cell)]
     is_sure = any(not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in commas)
     return is_sure and len(commas) > sum("." in cell for cell in cells)
@@ -31,7 +33,9 @@ def features_in(cells: Sequence[Any], columns: Columns, where: str, *, decimal_c
             raise UserError(f"{where} has no embedding in the column {columns.embedding!r}")
     values = cells
     if decimal_commas:  # a point may then part thousands, so it makes a cell no number
-        values = [cell.replace(".", "?").replace(",", ".") if isinstance(cell, str) else cell for cell in cells]
+        values = [
+            cell.replace(".", "?").replace(",", ".") if isinstance(cell, str) else cell for cell in cells
+        ]
     numbers = _as_numbers(values)
     if numbers is None:  # True and False are features too
         values = [TRUTHS.get(str(cell).lower(), cell) for cell in values]
@@ -52,7 +56,9 @@ def _fault(cell: str, decimal_commas: bool) -> str:
             "or name the other columns with --feature-columns"
         )
     if decimal_commas and is_number(cell) and "." in cell:
-        return "where other cells have a decimal comma: write it with a comma, or with no mark between thousands"
+        return (
+            "where other cells have a decimal comma: write it with a comma, or with no mark between thousands"
+        )
     if not re.search(r"\d", cell):
         return (
             "which is a word: correct it or, for a column of categories, encode them as numbers, as "

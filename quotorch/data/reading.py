@@ -7,11 +7,11 @@ from quotorch._errors import UserError
 from quotorch.data.arrays import as_features, load_npy, read_arrays
 from quotorch.data.folders import read_folder
 from quotorch.data.label_files import read_label_file
+from quotorch.data.notes import only_part
 from quotorch.data.published import read_published
 from quotorch.data.samples import GUESSED, Columns, Samples, is_image_name, tidy
 from quotorch.data.sheets import PARQUET_SUFFIXES
 from quotorch.data.table import read_table
-from quotorch.data.notes import only_part
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET_SUFFIXES)
 
@@ -40,7 +40,9 @@ def read_samples(
     if labels is not None and suffix != ".npy":
         raise UserError(f"--labels goes with an .npy of features, and {path} is none: drop it")
     if suffix in TABLE_SUFFIXES:
-        return read_table(path, split, labelled, columns, before, with_notes=with_notes, exact_labels=exact_labels)
+        return read_table(
+            path, split, labelled, columns, before, with_notes=with_notes, exact_labels=exact_labels
+        )
     if columns.inputs() if labels else columns.names():
         raise UserError(f"{path} is no table, so it has no columns to name: drop the option")
     if path.is_dir():
@@ -61,7 +63,12 @@ def read_samples(
 
 
 def read_npy(
-    path: Path, labels: Path | None, split: str, labelled: bool, columns: Columns, usual_ids: str | None = None
+    path: Path,
+    labels: Path | None,
+    split: str,
+    labelled: bool,
+    columns: Columns,
+    usual_ids: str | None = None,
 ) -> Samples:
     if labels is None and labelled:
         raise UserError(f"{path} has no labels: give --labels a file with one for each row")

@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-import re
 import unicodedata
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path

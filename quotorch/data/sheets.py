@@ -1,5 +1,7 @@
 """A CSV or Parquet file as named columns, of which only the chosen ones are read."""
 
+import contextlib
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,9 +12,7 @@ from typing import Any, Protocol
 from quotorch._errors import UserError
 from quotorch.data.cells import HEAD_ROWS, Row, key_of, rows_of
 from quotorch.data.columns import LABEL_HEADERS, PATH_HEADERS, TEXT_HEADERS, Head, is_number, is_vector
-import contextlib
 from quotorch.data.samples import is_image_name
-import json
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
@@ -64,7 +64,8 @@ class _Csv:
         for line, cells in islice(rows_of(path, self._delimiter, quoted=self._quoted), self._skipped, None):
             if any(cells[width:]):
                 raise UserError(
-                    f"{path}, line {line} has more cells than the header: put quotes round a cell that holds {self._delimiter!r}"
+                    f"{path}, line {line} has more cells than the header: put quotes round a cell that holds "
+                    f"{self._delimiter!r}"
                 )
             if len(cells) < needed:
                 raise UserError(
@@ -114,7 +115,9 @@ def _header(rows: list[Row], known: set[str], *, usual: bool) -> tuple[int, list
     def is_data(cells: list[str]) -> bool:
         """A word that comes again in its column is a label, and no header."""
         return any(
-            is_vector(cell) or is_image_name(cell) or (counts[place, cell] > 1 and cell and not is_number(cell))
+            is_vector(cell)
+            or is_image_name(cell)
+            or (counts[place, cell] > 1 and cell and not is_number(cell))
             for place, cell in enumerate(cells)
         )
 
@@ -129,7 +132,12 @@ def _header(rows: list[Row], known: set[str], *, usual: bool) -> tuple[int, list
     # A word that stands above numbers, lists, images or repeating labels is their name.
     heads_a_column = any(
         not is_number(cell)
-        and (is_number(below[-1]) or is_vector(below[-1]) or is_image_name(below[-1]) or 2 * len(set(below)) <= len(below))
+        and (
+            is_number(below[-1])
+            or is_vector(below[-1])
+            or is_image_name(below[-1])
+            or 2 * len(set(below)) <= len(below)
+        )
         for cell, below in zip(first, zip(*body, strict=True), strict=False)
     )
     like_names = usual and not numbers and all(len(cell.split()) <= 2 for cell in first)
@@ -196,7 +204,11 @@ def _class_label_columns(metadata: dict[bytes, bytes]) -> set[str]:
     """Those of Hugging Face's type `ClassLabel`, in which −1 means "no label"."""
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
         features = json.loads(metadata[b"huggingface"])["info"]["features"]
-        return {name for name, one in features.items() if isinstance(one, dict) and one.get("_type") == "ClassLabel"}
+        return {
+            name
+            for name, one in features.items()
+            if isinstance(one, dict) and one.get("_type") == "ClassLabel"
+        }
     return set()
 
 

@@ -17,11 +17,11 @@ from quotorch.data.columns import ID_HEADERS, choose_columns, note_columns
 from quotorch.data.labels import checked_labels, checked_names
 from quotorch.data.notes import merged, part_named, relative_id
 from quotorch.data.numbers import features_in, has_decimal_commas
-from quotorch.data.samples import PARTS, Columns, Samples, is_image_name, some_of, tidy
+from quotorch.data.samples import Columns, Samples, is_image_name, some_of, tidy
 from quotorch.data.sheets import Sheet, as_text, open_sheet
 
-# Is told each row's columns, its input and the texts of its other cells, and may refuse the table.
-RowCheck = Callable[[Columns, Any, list[str]], None]
+# Is told each row's columns and its text, image name or features. It may refuse the table.
+RowCheck = Callable[[Columns, Any], None]
 
 
 @dataclass
@@ -81,7 +81,10 @@ def _read(
     sheet: Sheet, columns: Columns, beside: dict[str, int], part: str | None, check_row: RowCheck | None
 ) -> _Rows:
     head, inputs = sheet.head, columns.inputs()
-    rows, commas = _Rows(notes={role: [] for role in (*beside, "row")}), has_decimal_commas(head, columns.features)
+    rows, commas = (
+        _Rows(notes={role: [] for role in (*beside, "row")}),
+        has_decimal_commas(head, columns.features),
+    )
     places = [*(head.find(name, "reading") for name in inputs), *beside.values()]
     for row, (place, cells) in enumerate(sheet.rows(places)):
         notes = {role: tidy(as_text(cell)) for role, cell in zip(beside, cells[len(inputs) :], strict=True)}
@@ -91,12 +94,16 @@ def _read(
         if columns.path is None and columns.text is None:
             value = features_in(cells[: len(inputs)], columns, where, decimal_commas=commas)
             if rows.inputs and len(value) != len(rows.inputs[0]):
-                raise UserError(f"{where} has {len(value)} numbers, and the first row has {len(rows.inputs[0])}")
+                raise UserError(
+                    f"{where} has {len(value)} numbers, and the first row has {len(rows.inputs[0])}"
+                )
         elif not (value := tidy(as_text(cells[0])) if columns.path is None else as_text(cells[0])):
             what = "text" if columns.path is None else "image"
-            raise UserError(f"{where} has no {what} in the column {inputs[0]!r}: fill it in, or delete the row")
+            raise UserError(
+                f"{where} has no {what} in the column {inputs[0]!r}: fill it in, or delete the row"
+            )
         if check_row is not None:
-            check_row(columns, value, list(notes.values()))
+            check_row(columns, value)
         rows.inputs.append(value)
         rows.places.append(place)
         for role, note in (*notes.items(), ("row", str(row))):
@@ -112,7 +119,9 @@ def _of_images(path: Path, rows: _Rows, labels: list[str], with_notes: bool) -> 
     label_of: dict[Path, str] = {}
     for name, label, place in zip(rows.inputs, labels, rows.places, strict=True):
         if not is_image_name(name):
-            raise UserError(f"{path}, {place}: {name!r} is no image of a format that is read, such as JPEG or PNG")
+            raise UserError(
+                f"{path}, {place}: {name!r} is no image of a format that is read, such as JPEG or PNG"
+            )
         if (image := _located(path.parent, name)) is None:
             missing.append(f"{name} ({place})")
             continue

@@ -12,8 +12,8 @@ from torch import Tensor
 from quotorch._errors import UserError
 from quotorch._labels import encode_labels
 from quotorch.data import read_samples
-from quotorch.data.images import Preprocessing
 from quotorch.data.folders import is_divided, is_of_images
+from quotorch.data.images import Preprocessing
 from quotorch.data.samples import some_of
 from quotorch.demos.data import Split, leaving_nothing_if_it_fails
 

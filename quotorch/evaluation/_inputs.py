@@ -3,12 +3,11 @@
 import warnings
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from quotorch._arrays import as_tensor
 from quotorch._labels import Labels, encode_labels
 from quotorch._precision import off_mps, working_dtype
-from quotorch._arrays import as_tensor
 
 Embeddings = Tensor | np.ndarray
 

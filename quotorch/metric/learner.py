@@ -13,9 +13,11 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from quotorch._arrays import as_tensor, stacked
 from quotorch._checks import check_count
 from quotorch._labels import in_numeric_order
 from quotorch._magnitudes import Range, check_magnitudes, range_of, unit_length
+from quotorch._old_formats import with_added_attributes
 from quotorch._precision import no_autocast
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
@@ -23,8 +25,6 @@ from quotorch.metric.choosing import USUAL_ITERATIONS, Search
 from quotorch.metric.projection import Projection, ProjectionLayer, Recipe
 from quotorch.metric.sentences import append_projection
 from quotorch.metric.splits import Split, split, without_copies
-from quotorch._arrays import as_tensor, stacked
-from quotorch._old_formats import with_added_attributes
 
 _USUAL_WIDTH = 64
 _JUDGED_SHARE = 0.2

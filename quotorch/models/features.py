@@ -2,13 +2,11 @@
 
 import dataclasses
 import json
-import os
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from quotorch._errors import UserError
 from quotorch._machine import Machine
 from quotorch._progress import Bar
 from quotorch.data.batches import image_batches

@@ -4,8 +4,11 @@ import contextlib
 import functools
 import hashlib
 import os
+import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,9 +18,6 @@ from torch import Tensor
 from quotorch._errors import UserError
 from quotorch._progress import Bar
 from quotorch.models import cache
-import threading
-import warnings
-from pathlib import Path
 
 _PROBE = "A sentence whose features tell one model from another."
 _PROBE_NUMBERS = 16
@@ -60,7 +60,8 @@ class TextEncoder:
         if cut := network.count_cut(texts):
             warnings.warn(
                 f"{cut:,} of {len(texts):,} texts are cut, as the text model reads only the first "
-                f"{network.model.max_seq_length:,} tokens: split them, or choose a --text-model that reads more",
+                f"{network.model.max_seq_length:,} tokens: split them, or choose a --text-model that reads "
+                "more",
                 CutTextWarning,
                 stacklevel=1,
             )
@@ -92,8 +93,10 @@ class _Network:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A name for all that the features depend on. The probe shows a changed tokenizer or prompt on the hub."""
-        return cache.digest_of(self.model, (self.name, self.files, str(self.model), self.probe.round(3).tolist()))
+        """A name for all that the features depend on. The probe shows a change on the hub."""
+        return cache.digest_of(
+            self.model, (self.name, self.files, str(self.model), self.probe.round(3).tolist())
+        )
 
     def encoded(self, texts: list[str], device: torch.device) -> np.ndarray:
         with _ONE_AT_A_TIME:

@@ -1,17 +1,17 @@
 """The JSON files of a run's folder. Each is written from one of these models, and read through it."""
 
 import math
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
+from quotorch._magnitudes import range_of
 from quotorch.data.images import Preprocessing
 from quotorch.data.samples import Columns, Samples
 from quotorch.models.embedder import Architecture, Embedder
 from quotorch.models.names import LEAST_IMAGE_SIZE
 from quotorch.models.text import TextEncoder
-from quotorch._magnitudes import range_of
-from dataclasses import replace
 
 FORMAT_VERSION = 1
 

@@ -1,7 +1,5 @@
 """What a run's scores say, in words."""
 
-from dataclasses import replace
-
 from quotorch.data.samples import Columns, some_of
 from quotorch.runs.formats import Summary
 from quotorch.runs.scores import Scores
@@ -20,7 +18,15 @@ def named_scores(summary: Summary) -> dict[str, Scores]:
 
 
 def what_was_read(columns: Columns) -> str:
-    kind = "images" if columns.path else "text" if columns.text else "embeddings" if columns.embedding else "features"
+    kind = (
+        "images"
+        if columns.path
+        else "text"
+        if columns.text
+        else "embeddings"
+        if columns.embedding
+        else "features"
+    )
     inputs = some_of([repr(name) for name in columns.inputs()], 6)
     return f"Read the labels from the column {columns.label!r}, and the {kind} from {inputs}."
 

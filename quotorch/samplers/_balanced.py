@@ -1,5 +1,6 @@
 """Batches of m classes × k samples."""
 
+import heapq
 import math
 from collections.abc import Iterator
 
@@ -56,13 +57,35 @@ class ClassBalancedSampler(SeededSampler):
 
     def _draw(self, random: np.random.Generator, count: int) -> Iterator[list[int]]:
         decks = Decks(self._classes, random)
-        owed = np.minimum(self._turns, count)
-        for batches_left in range(count, 0, -1):
-            # Draw classes in proportion to the batches that they are still owed: give each an exponential
-            # waiting time at that rate, and take the earliest. A class that needs every remaining batch is
-            # always taken. One that is owed nothing only fills gaps.
-            clocks = random.exponential(size=len(owed)) / np.maximum(owed, 1e-100)
-            clocks[owed >= batches_left] *= -1
-            chosen = np.argpartition(clocks, self._classes_per_batch - 1)[: self._classes_per_batch]
-            owed[chosen] -= 1
-            yield [index for code in np.sort(chosen) for index in decks.deal(code, self._samples_per_class)]
+        for chosen in _classes_of_batches(self._turns, count, self._classes_per_batch, random):
+            yield [index for code in chosen for index in decks.deal(code, self._samples_per_class)]
+
+
+def _classes_of_batches(
+    turns: np.ndarray, batches: int, per_batch: int, random: np.random.Generator
+) -> Iterator[list[int]]:
+    """Draw classes in proportion to the batches that they are still owed.
+
+    Each class waits an exponential time at that rate, and the earliest are taken. Such a wait has no memory,
+    so only the classes that were taken need a new one. A class that is owed nothing only fills gaps.
+    """
+    owed, now = np.minimum(turns, batches), 0.0
+    largest_first = np.argsort(-owed)
+    owed_at_least = np.bincount(owed, minlength=batches + 1)[::-1].cumsum()[::-1]
+
+    def waits(codes: np.ndarray) -> list[tuple[float, int]]:
+        times = now + random.exponential(size=len(codes)) / np.maximum(owed[codes], 1e-100)
+        return list(zip(times.tolist(), codes.tolist(), strict=True))
+
+    queue = sorted(waits(largest_first))
+    for left in range(batches, 0, -1):
+        large = largest_first[: owed_at_least[left]]
+        chosen = set(large[owed[large] >= left].tolist())  # these need every batch that is left
+        while len(chosen) < per_batch:
+            now, code = heapq.heappop(queue)
+            chosen.add(code)
+        codes = np.array(sorted(chosen))
+        owed[codes] -= 1
+        for wait in waits(codes[owed[codes] < left - 1]):
+            heapq.heappush(queue, wait)
+        yield codes.tolist()

@@ -36,13 +36,12 @@ class Decks:
     def __init__(self, classes: Classes, random: np.random.Generator) -> None:
         self._members = classes.members
         self._random = random
-        self._left = [members[:0] for members in classes.members]
+        self._left: list[list[int]] = [[] for _ in classes.members]
 
     def deal(self, code: int, count: int) -> list[int]:
         """The next `count` different samples of a class, or all of them if it has fewer."""
         deck = self._left[code]
         if len(deck) < count:
-            fresh = self._random.permutation(self._members[code])
-            deck = np.concatenate([deck, fresh[~np.isin(fresh, deck)]])
-        self._left[code] = deck[count:]
-        return deck[:count].tolist()
+            last, fresh = set(deck), self._random.permutation(self._members[code]).tolist()
+            deck[:0] = [row for row in fresh if row not in last]
+        return [deck.pop() for _ in range(min(count, len(deck)))]

@@ -1,8 +1,8 @@
 """Finds duplicates: texts that are the same, and features far nearer than chance would put them."""
 
+import math
 from collections.abc import Iterable
 from itertools import islice
-import math
 
 import torch
 from torch import Tensor
@@ -22,7 +22,9 @@ class SameTexts:
     """
 
     def __init__(self, texts: Iterable[str]) -> None:
-        self._texts = [" ".join(word.rstrip(".,;:!?") for word in text.casefold().split()).strip() for text in texts]
+        self._texts = [
+            " ".join(word.rstrip(".,;:!?") for word in text.casefold().split()).strip() for text in texts
+        ]
 
     def across(self, rows: Tensor, others: Tensor, keys: Tensor | None) -> list[tuple[int, int, float]]:
         """As for `Duplicates`."""
@@ -32,7 +34,11 @@ class SameTexts:
             known.setdefault(self._texts[other], {}).setdefault(key[other], other)
         pairs = []
         for row in rows.tolist():
-            same = (other for its, other in known.get(self._texts[row], {}).items() if its is None or its != key[row])
+            same = (
+                other
+                for its, other in known.get(self._texts[row], {}).items()
+                if its is None or its != key[row]
+            )
             pairs += [(row, other, 0.0) for other in islice(same, 1)]
         return pairs
 

@@ -5,12 +5,11 @@ from torch import Tensor
 
 from quotorch._errors import UserError
 from quotorch._machine import Machine
-from quotorch._magnitudes import check_magnitudes
 from quotorch._progress import Bar
 from quotorch.data import Samples
+from quotorch.data.images import check_images
 from quotorch.models.embedder import Embedder
 from quotorch.models.features import features_of
-from quotorch.data.images import check_images
 
 _ROWS_AT_ONCE = 8192
 

@@ -1,8 +1,5 @@
 """A gallery's embeddings under a run's model: search it, classify with it, update it and save it."""
 
-from quotorch.data.cells import key_of
-from quotorch.data.columns import ID_HEADERS
-from quotorch.data.labels import without_decimals
 import warnings
 from collections import Counter
 from collections.abc import Iterable
@@ -14,6 +11,9 @@ import numpy as np
 from quotorch._checks import check_count
 from quotorch._errors import UserError
 from quotorch.data import Samples
+from quotorch.data.cells import key_of
+from quotorch.data.columns import ID_HEADERS
+from quotorch.data.labels import without_decimals
 from quotorch.data.notes import in_table_order
 from quotorch.data.samples import is_image_name, some_of, tidy
 from quotorch.search.classifying import Classifier

@@ -68,7 +68,9 @@ class OpenRun:
 
     def provenance(self) -> Provenance:
         center = self.model.head.center.tolist()
-        return Provenance(name=self.name, fingerprint=self.fingerprint, center=center, exact_labels=self.exact_labels)
+        return Provenance(
+            name=self.name, fingerprint=self.fingerprint, center=center, exact_labels=self.exact_labels
+        )
 
     def read(
         self,
@@ -97,13 +99,25 @@ class OpenRun:
         if ids is not None or (may_lack_ids and columns.id and not _has_column(table or inputs, columns.id)):
             columns = replace(columns, id=None)
         self._unused_columns -= set(columns.names())
-        before, exact = replace(self.description.trained_columns(), id=usual_ids), self.exact_labels or is_query
+        before, exact = (
+            replace(self.description.trained_columns(), id=usual_ids),
+            self.exact_labels or is_query,
+        )
         read: Samples | Items
         if path is None:
             if labels is not None:
-                raise UserError("labels= names the file that goes with an .npy: for data in memory, give (X, y)")
+                raise UserError(
+                    "labels= names the file that goes with an .npy: for data in memory, give (X, y)"
+                )
             read = samples_in_order(
-                inputs, y, ids, labelled=labelled, is_text=self.is_text, given=columns, before=before, exact_labels=exact
+                inputs,
+                y,
+                ids,
+                labelled=labelled,
+                is_text=self.is_text,
+                given=columns,
+                before=before,
+                exact_labels=exact,
             )
         elif labels is None and is_index(path) and (items := self._own_items(path, labelled)) is not None:
             read = items
@@ -133,7 +147,8 @@ class OpenRun:
     def check_columns_were_used(self) -> None:
         if unused := sorted(map(repr, self._unused_columns)):
             raise UserError(
-                f"no table is read in which to use the columns that are named, {some_of(unused)}: drop the option"
+                f"no table is read in which to use the columns that are named, {some_of(unused)}: drop the "
+                "option"
             )
 
     def check_labels_agree(self, known: Iterable[str], new: Iterable[str]) -> None:
@@ -172,11 +187,14 @@ class OpenRun:
         return features_of(first.to(self.machine.device), embedded.samples.names, self.machine)
 
     def _own_items(self, path: Path, labelled: bool) -> Items | None:
-        """The items of an index of this model. None if it is another model's, and holds features for this one."""
+        """The items of this model's index. None for another model's that holds features for this one."""
         stored = read_index(path)
         made, vectors = stored.provenance, stored.items.vectors
         if made.fingerprint is None:
-            if vectors.shape[1] != self.model.architecture.dim or ((vectors.norm(dim=1) - 1).abs() > 0.01).any():
+            if (
+                vectors.shape[1] != self.model.architecture.dim
+                or ((vectors.norm(dim=1) - 1).abs() > 0.01).any()
+            ):
                 return None
             if self._was_trained_on(stored):
                 return None
@@ -192,9 +210,10 @@ class OpenRun:
             if fits and (len(made.center) != width or self._was_trained_on(stored)):
                 return None
             raise UserError(
-                f"{path} is an index of another model, {made.name!r} ({made.fingerprint[:8]}), and this run is "
-                f"{self.name!r} ({self.fingerprint[:8]}): use that run, or embed the data again"
-                + ". If its rows are meant as features, save them in a file of their own" * fits
+                f"{path} is an index of another model, {made.name!r} ({made.fingerprint[:8]}), and this run "
+                f"is {self.name!r} ({self.fingerprint[:8]}): use that run, or embed the data again"
+                + ". If its rows are meant as features, save them in a file of their own"
+                * fits
             )
         if labelled and (stored.items.labels == "").any():
             raise UserError(f"{path} has items without a label: embed data in which each has one")

@@ -1,6 +1,5 @@
 """Scoring a trained model on labelled data, beside the features that it started from."""
 
-from quotorch.search.items import Items
 import contextlib
 import dataclasses
 import warnings
@@ -24,6 +23,7 @@ from quotorch.data.notes import in_role
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import QueryScores
 from quotorch.runs.scores import Scores, as_stored, few_shot_scores
+from quotorch.search.items import Items
 from quotorch.search.opened import Data, Embedded, Location, OpenRun
 from quotorch.search.trial import Trial
 

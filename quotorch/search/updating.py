@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from quotorch._errors import UserError
 from quotorch.search.index import Index
 from quotorch.search.index_file import is_index, locked

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable
 
 from quotorch.data import Samples
-from quotorch.data.samples import Columns
 from quotorch.models.names import MINILM
 from quotorch.service import archive, uploads
 from quotorch.service.limits import MEGABYTE, Limits, at_most, check_offered
@@ -30,7 +29,7 @@ def examine(files: Files, given: Settings, limits: Limits, allow: Allow) -> tupl
     allow(_memory_for(size, limits), _seconds_for(size))
     with warnings.catch_warnings(record=True) as raised:
         warnings.simplefilter("always", UserWarning)
-        samples = uploads.samples_in(files.data, Columns.named_in(given.as_dict()), limits)
+        samples = uploads.samples_in(files.data, given.as_dict(), limits)
         if samples.features is None:
             allow(*FOR_A_NETWORK)
         count = len(plan_within(limits, samples, given).samples)

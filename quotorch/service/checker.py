@@ -14,18 +14,15 @@ import time
 from collections.abc import Iterator
 from typing import IO, Any
 
-import psutil
-
 from quotorch._errors import UserError
 from quotorch.service import disk
 from quotorch.service.limits import MEGABYTE, TooLargeError
-from quotorch.service.processes import spawn
+from quotorch.service.processes import memory_of, spare_memory, spawn
 
 NO_MEMORY = "the server has too little memory to read the upload: send fewer samples"
 _POLL_SECONDS = 0.02
 _START_SECONDS = 600
 _MOST_KEPT = 1000 * MEGABYTE  # a process that holds more than this between uploads is replaced
-_SHARE_OF_FREE_MEMORY = 0.8
 
 
 class CheckerError(UserError):
@@ -83,7 +80,6 @@ class Checker:
     def _start(self) -> None:
         self._stop()
         self._process = spawn("checking", stdout=subprocess.PIPE)
-        self._watched = psutil.Process(self._process.pid)
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=_pass_on, args=(self._process.stdout, self._lines), daemon=True).start()
         with contextlib.suppress(TooLargeError):
@@ -95,7 +91,7 @@ class Checker:
     def _answer(self) -> dict[str, Any] | None:
         """The last line of an answer, or None if the process has ended."""
         held = self._memory()
-        free = _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available
+        free = spare_memory()
         most, seconds, since = free, _START_SECONDS, time.monotonic()
         while not self._stopping.is_set():
             with contextlib.suppress(queue.Empty):
@@ -117,12 +113,7 @@ class Checker:
         raise CheckerError("the server is stopping: send the job again when it is back")
 
     def _memory(self) -> int:
-        """With its children's, as on Windows the Python of a virtual environment only starts the real one."""
-        try:
-            children = self._watched.children() if psutil.WINDOWS else []
-            return sum(one.memory_info().rss for one in (self._watched, *children))
-        except psutil.Error:
-            return 0
+        return memory_of(self._process) if self._process else 0
 
     def _stop(self) -> None:
         process, self._process = self._process, None

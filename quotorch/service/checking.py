@@ -16,6 +16,7 @@ from quotorch.models.text import text_width
 from quotorch.service import admission, disk, uploads
 from quotorch.service.checker import NO_MEMORY
 from quotorch.service.limits import Limits, TooLargeError
+from quotorch.service.processes import is_out_of_memory
 from quotorch.service.store import Files
 from quotorch.training.settings import Settings
 
@@ -48,7 +49,7 @@ def check_upload(
 
 
 def _fault(error: Exception) -> tuple[str, str]:
-    if isinstance(error.__cause__ or error, MemoryError) or "can't allocate memory" in str(error):
+    if is_out_of_memory(error):
         return "large", NO_MEMORY
     if isinstance(error, UserError):
         return "large" if isinstance(error, TooLargeError) else "bad", str(error)

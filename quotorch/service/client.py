@@ -1,6 +1,7 @@
 """`quotorch train --server`: upload, follow the job, and fetch its run."""
 
 import contextlib
+import ipaddress
 import json
 import math
 import shutil
@@ -84,21 +85,54 @@ class Server:
 
 
 def train_remotely(
-    url: str, data: Path, out: Path, given: Settings, *, labels: Path | None, resume: bool, progress: bool
+    url: str,
+    data: Path,
+    out: Path,
+    given: Settings,
+    *,
+    labels: Path | None,
+    resume: bool,
+    progress: bool,
+    allow_http: bool = False,
 ) -> dict[str, Any]:
-    token, run = token_from_environment(), Run(out)
-    if token is None:
-        raise UserError("--server needs the server's token: set QUOTORCH_TOKEN")
-    if not url.lower().startswith(("http://", "https://")):
-        raise UserError(f"--server is {url}: begin it with http:// or https://")
-    if _needs_server(run, resume):
-        with httpx.Client(headers={"Authorization": f"Bearer {token}"}, timeout=30) as http, _claimed(run):
-            if _needs_server(run, resume):  # again, as another process may have finished it meanwhile
-                samples = read_for_training(data, labels, given)
-                _train_on(Server(url.rstrip("/"), http), samples, given, run, progress)
-                return run.summary().model_dump()
+    run = Run(out)
+    with _connection(url, allow_http) as http:
+        if _needs_server(run, resume):
+            with _claimed(run):
+                if _needs_server(run, resume):  # again, as another process may have finished it meanwhile
+                    samples = read_for_training(data, labels, given)
+                    _train_on(Server(url.rstrip("/"), http), samples, given, run, progress)
+                    return run.summary().model_dump()
     # The run is finished, so this only checks it and gives its scores.
     return train(data, out, labels=labels, resume=True, **given.as_dict())
+
+
+def _connection(url: str, allow_http: bool) -> httpx.Client:
+    """The token goes through a proxy only inside TLS, and in clear to another machine only if allowed."""
+    if (token := token_from_environment()) is None:
+        raise UserError("--server needs the server's token: set QUOTORCH_TOKEN")
+    try:
+        address = httpx.URL(url)
+        scheme, host = address.scheme, address.host
+    except (httpx.InvalidURL, UnicodeError) as error:
+        raise UserError(f"--server is {url}: {error}") from error
+    if scheme not in ("http", "https"):
+        raise UserError(f"--server is {url}: begin it with http:// or https://")
+    is_local = _is_this_machine(host)
+    if scheme == "http" and not (is_local or allow_http):
+        raise UserError(
+            f"{url} would get the token and the data unencrypted: use https:// or an SSH tunnel. "
+            "On a network that you trust, give --allow-http"
+        )
+    direct = httpx.HTTPTransport() if is_local or scheme == "http" else None  # it reads no proxy settings
+    return httpx.Client(headers={"Authorization": f"Bearer {token}"}, timeout=30, transport=direct)
+
+
+def _is_this_machine(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        address = ipaddress.ip_address(host)
+        return address.is_loopback or address.is_unspecified  # `serve --host 0.0.0.0` prints that
+    return host == "localhost"
 
 
 def _needs_server(run: Run, resume: bool) -> bool:

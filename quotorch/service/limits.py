@@ -20,6 +20,8 @@ class TooLargeError(UserError):
 class Limits:
     upload_mb: int = 2000
     unpacked_mb: int = 8000
+    text_mb: int = 250  # millions of characters in all texts and labels, once decoded
+    memory_mb: int = 32_000  # of a job's processes
     files: int = 200_000  # files and folders of an archive, or rows of features
     queue: int = 32  # jobs that wait or run
     job_size: int = 20_000_000  # samples × epochs

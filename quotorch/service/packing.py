@@ -13,6 +13,7 @@ from quotorch.service.uploads import COLUMNS, LISTING, TEXTS, PackedTexts
 
 
 def pack(samples: Samples, file: IO[bytes]) -> None:
+    columns = {COLUMNS: json.dumps(vars(samples.columns))} if samples.columns else {}
     if samples.features is not None:
         arrays: dict[str, Any] = {
             "features": samples.features.numpy(),
@@ -21,9 +22,7 @@ def pack(samples: Samples, file: IO[bytes]) -> None:
         }
         if samples.groups:
             arrays["groups"] = samples.groups
-        if samples.columns:
-            arrays[COLUMNS] = json.dumps(vars(samples.columns))
-        np.savez(file, **arrays)
+        np.savez(file, **(arrays | columns))
         return
     with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
         if samples.is_text:
@@ -35,4 +34,4 @@ def pack(samples: Samples, file: IO[bytes]) -> None:
             name = os.fsencode(Path(path).name).decode(errors="replace").replace("\\", "_")
             archive.write(path, f"{row}/{name}")
             labels[f"{row}/{name}"] = label
-        archive.writestr(LISTING, json.dumps(labels))
+        archive.writestr(LISTING, json.dumps(labels | columns))

@@ -8,7 +8,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from quotorch.service.processes import spawn
+from quotorch.service.limits import MEGABYTE
+from quotorch.service.processes import LESS_MEMORY, memory_of, spare_memory, spawn
 from quotorch.service.store import Store, StoreError
 
 _POLL_SECONDS = 0.2
@@ -17,8 +18,8 @@ _RETRY_SECONDS = 3
 
 
 class Runner:
-    def __init__(self, store: Store, machine: dict[str, Any]) -> None:
-        self._store, self._machine = store, machine
+    def __init__(self, store: Store, machine: dict[str, Any], memory_mb: int) -> None:
+        self._store, self._machine, self._memory_mb = store, machine, memory_mb
         self._stopping = threading.Event()
         self._lock = threading.Lock()
         self._workers: dict[str, subprocess.Popen[bytes]] = {}
@@ -70,7 +71,7 @@ class Runner:
                 self._store.tidy(job)
                 return
         with worker:
-            code = worker.wait()
+            code = self._wait_for(worker, job)
         with self._lock:
             del self._workers[job]
         left = self._store.job(job)
@@ -83,6 +84,18 @@ class Runner:
             )
             self._store.update(job, "failed", error=f"the worker {reason}")
         self._store.tidy(job)
+
+    def _wait_for(self, worker: subprocess.Popen[bytes], job: str) -> int:
+        """The worker's exit code. It is killed if it takes too much memory."""
+        most = min(self._memory_mb * MEGABYTE, spare_memory())
+        while memory_of(worker) <= most:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return worker.wait(_POLL_SECONDS)
+        worker.kill()
+        code = worker.wait()
+        error = f"the job took more than the {most / MEGABYTE:,.0f} MB of memory that this server gives one"
+        self._store.update(job, "failed", error=f"{error}: {LESS_MEMORY}")
+        return code
 
     def _spawn(self, job: str) -> subprocess.Popen[bytes]:
         files = self._store.files(job)

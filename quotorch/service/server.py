@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import socket
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any, cast
@@ -40,13 +41,14 @@ def serve(
         raise UserError(
             f"cannot listen on {host}, port {port} ({error.strerror}): change --host or --port"
         ) from error
-    runner, checker = Runner(store, machine), Checker()
+    runner, checker = Runner(store, machine, limits.memory_mb), Checker()
     with listener, store.serving(), checker.running(), contextlib.suppress(KeyboardInterrupt):
         token = given or store.token()
         checker.ask("options", machine=machine, **networks)
         tempfile.tempdir = str(store.uploads)  # the system's may be memory
         if not quiet:
-            click.echo("Token: from QUOTORCH_TOKEN" if given else f"Token: {token}")
+            shown = token if sys.stdout.isatty() else f"in {store.folder / 'token'}"  # so not in a log
+            click.echo(f"Token: {'from QUOTORCH_TOKEN' if given else shown}")
         if not quiet or not port:  # nothing else tells which port was picked
             click.echo(f"Serving on http://{f'[{host}]' if six else host}:{listener.getsockname()[1]}")
         with runner.running():

@@ -123,6 +123,7 @@ class Store:
             raise UserError(f"{self.folder} exists, and is no store: give --store a new or empty folder")
         new = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder.chmod(0o700)  # also one that was there: it holds the token and the clients' data
         sync(*(folder.parent for folder in new))
         try:
             held = filelock.FileLock(self.folder / ".lock").acquire(timeout=0)

@@ -1,16 +1,17 @@
 """Uploaded tables and .npy files, read within the server's limits."""
 
+import itertools
 from pathlib import Path
+from typing import Any
 
 from quotorch._errors import UserError
 from quotorch.data import Samples
 from quotorch.data.cells import key_of
 from quotorch.data.columns import LABEL_HEADERS
 from quotorch.data.reading import read_npy
-from quotorch.data.records import read_records
 from quotorch.data.samples import GUESSED, Columns
 from quotorch.data.sheets import PARQUET_SUFFIXES
-from quotorch.data.table import lists_images
+from quotorch.data.table import read_table
 from quotorch.service.limits import MEGABYTE, Limits, at_most
 from quotorch.service.stated import parquet_size
 
@@ -31,28 +32,26 @@ def read_loose_files(files: list[Path], columns: Columns, limits: Limits) -> Sam
         (labels,) = set(files) - set(arrays)
         if labels.suffix.lower() != ".npy":  # whose header was checked in the archive
             _check_unread(labels, limits)
-        return read_npy(arrays[0], labels, True, columns.label)
+        return read_npy(arrays[0], labels, "train", True, columns)
     return None
 
 
 def _read_table(path: Path, columns: Columns, limits: Limits) -> Samples:
-    def check_size(rows: int, width: int, is_text: bool) -> None:
-        at_most(limits.files, rows, "the table's row count")
-        at_most(
-            *(
-                (limits.text, width, "a text's length")
-                if is_text
-                else (limits.features, width, "the features' width")
+    numbers = itertools.count(1)
+
+    def check_row(chosen: Columns, sample: Any) -> None:
+        if chosen.path is not None:
+            raise UserError(
+                "the table lists image files: zip their class folders, or use `quotorch train --server`"
             )
-        )
-        at_most(limits.unpacked_mb, 4 * rows * width // MEGABYTE, "the unpacked size in MB")
+        at_most(limits.files, rows := next(numbers), "the table's row count")
+        if chosen.text is None:
+            at_most(limits.features, len(sample), "the features' width")
+            at_most(limits.unpacked_mb, 4 * rows * len(sample) // MEGABYTE, "the unpacked size in MB")
 
     _check_unread(path, limits)
-    if columns.path or (not columns.names_inputs() and lists_images(path, on_disk=False)):
-        raise UserError(
-            "the table lists image files: zip their class folders, or use `quotorch train --server`"
-        )
-    return read_records(path, "train", True, columns, GUESSED, check_size)
+    # The labels are checked later, as those of every upload are.
+    return read_table(path, "train", True, columns, GUESSED, check_row, exact_labels=True)
 
 
 def _check_unread(path: Path, limits: Limits) -> None:

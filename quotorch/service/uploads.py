@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, RootModel
@@ -12,8 +14,8 @@ from pydantic import BaseModel, RootModel
 from quotorch._errors import UserError
 from quotorch.data import Samples
 from quotorch.data.arrays import naming_damage, read_arrays
-from quotorch.data.reading import read_folder, unwrapped
-from quotorch.data.samples import GUESSED, Columns
+from quotorch.data.folders import read_folder, unwrapped
+from quotorch.data.samples import Columns
 from quotorch.runs import storage
 from quotorch.service.limits import LONGEST_MESSAGE, MEGABYTE, UNLIMITED, Limits, TooLargeError, at_most
 from quotorch.service.stated import ARRAYS
@@ -23,7 +25,7 @@ from quotorch.service.tables import read_loose_files
 LISTING = ".quotorch-labels.json"
 TEXTS = ".quotorch-texts.json"
 TABLE = ".quotorch-table"  # with its suffix, the name of a table that was sent as it is
-COLUMNS = "quotorch_columns"  # the array in which the client says what table the features came from
+COLUMNS = "quotorch_columns"  # the array or listing entry that says what table the samples came from
 ENTRY_BYTES = 1000  # of an archive's directory, or of the listing, for one file
 
 
@@ -33,24 +35,31 @@ class PackedTexts(BaseModel):
     columns: Columns | None
 
 
-def samples_in(folder: Path, columns: Columns = GUESSED, limits: Limits | None = None) -> Samples:
-    """Tables of paths and published layouts are not read, as they could name any file of the server.
+def samples_in(folder: Path, settings: Mapping[str, Any], limits: Limits = UNLIMITED) -> Samples:
+    """Tables of paths and published layouts are not read, as they could name any file of the server."""
+    exact = bool(settings.get("exact_labels"))
+    samples = _read(folder, Columns.named_in(settings), limits, exact_labels=exact)
+    # A file of a few bytes can repeat one long text in every row.
+    texts = (*samples.labels, *(samples.groups or ()), *(() if samples.kind == "images" else samples.names))
+    at_most(limits.text, max(map(len, texts), default=0), "a text's length")
+    at_most(limits.text_mb, sum(map(len, texts)) // 10**6, "the text, in millions of characters,")
+    return samples.checked("the upload", labelled=True, exact_labels=exact)
 
-    Without `limits`, the upload has been admitted before.
-    """
+
+def _read(folder: Path, columns: Columns, limits: Limits, *, exact_labels: bool) -> Samples:
     if (folder / ARRAYS).is_file():
         return _arrays(folder / ARRAYS)
     if (folder / TEXTS).is_file():
-        return _texts(folder / TEXTS, limits or UNLIMITED)
+        return _texts(folder / TEXTS, limits)
     if (folder / LISTING).is_file():
         return _listed(folder)
     files = list(islice((path for path in folder.rglob("*") if path.is_file()), 3))
     if len(files) == 1 and files[0].suffix.lower() == ".npz":
         raise UserError(f"{files[0]} is an archive already: send it as it is, and not in a zip")
-    loose = read_loose_files(files, columns, limits or UNLIMITED)
+    loose = read_loose_files(files, columns, limits)
     if loose is None and columns.names():
         raise UserError("the upload is no table, so it has no columns to name: drop the setting")
-    return loose or read_folder(unwrapped(folder), "train", labelled=True)
+    return loose or read_folder(unwrapped(folder), "train", labelled=True, exact_labels=exact_labels)
 
 
 def as_uploaded(message: object, folder: Path) -> str:
@@ -66,7 +75,11 @@ def _arrays(path: Path) -> Samples:
     samples = read_arrays(path, labelled=True)
     with naming_damage(path), np.load(path, allow_pickle=False) as arrays:
         text = str(arrays[COLUMNS]) if COLUMNS in arrays.files else None
-    return replace(samples, columns=storage.parsed(text, RootModel[Columns], path).root) if text else samples
+    return replace(samples, columns=_columns(text, path))
+
+
+def _columns(text: str | None, source: Path) -> Columns | None:
+    return storage.parsed(text, RootModel[Columns], source).root if text else None
 
 
 def _texts(path: Path, limits: Limits) -> Samples:
@@ -75,7 +88,6 @@ def _texts(path: Path, limits: Limits) -> Samples:
     if len(packed.texts) != len(packed.labels):
         raise UserError(f"{path} must have one label for each text")
     at_most(limits.files, len(packed.texts), "the number of texts")
-    at_most(limits.text, max(map(len, packed.texts), default=0), "a text's length")
     return Samples(packed.texts, packed.labels, is_text=True, columns=packed.columns)
 
 
@@ -87,6 +99,7 @@ def _listed(folder: Path) -> Samples:
         labels = json.loads((folder / LISTING).read_bytes())
         if not labels or not all(isinstance(label, str) for label in labels.values()):
             raise ValueError("labels must be text")
-        return Samples([files[name] for name in labels], list(labels.values()))
+        columns = _columns(labels.pop(COLUMNS, None), folder / LISTING)
+        return Samples([files[name] for name in labels], list(labels.values()), columns=columns)
     except (ValueError, KeyError, AttributeError, RecursionError) as error:
         raise UserError(f"{LISTING} must map files of the archive to their labels: {error!r}") from error

@@ -15,9 +15,10 @@ from quotorch._errors import UserError
 from quotorch._files import replacing
 from quotorch._machine import choose_machine
 from quotorch._table import printable
-from quotorch.data.samples import Columns
+from quotorch.models.text import CutTextWarning
 from quotorch.runs.folder import Run
 from quotorch.service import disk, uploads
+from quotorch.service.processes import LESS_MEMORY, is_out_of_memory
 from quotorch.service.store import MOST_WARNINGS, Job, Store
 from quotorch.training.job import train_run
 from quotorch.training.loop import TrainingWarning
@@ -31,7 +32,8 @@ def work_on(job: Job, store: Store, machine: dict[str, Any]) -> None:
         _log(message)
         text = uploads.as_uploaded(message, files.data)
         # The data's warnings came with the job.
-        if isinstance(message, TrainingWarning) and text not in notes and len(notes) < MOST_WARNINGS:
+        is_new = isinstance(message, TrainingWarning | CutTextWarning)
+        if is_new and text not in notes and len(notes) < MOST_WARNINGS:
             notes.append(text)
             store.update(job.id, "running", warnings=notes)
 
@@ -43,7 +45,7 @@ def work_on(job: Job, store: Store, machine: dict[str, Any]) -> None:
     try:
         summary = train_run(
             run,
-            lambda settings: uploads.samples_in(files.data, Columns.named_in(settings.as_dict())),
+            lambda settings: uploads.samples_in(files.data, settings.as_dict()),
             Settings.of(job.settings),
             choose_machine(**machine, progress=False),
             resume=run.state() != "new",
@@ -56,6 +58,8 @@ def work_on(job: Job, store: Store, machine: dict[str, Any]) -> None:
     except Exception as error:
         _log(traceback.format_exc())
         reason = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        if is_out_of_memory(error):
+            reason = f"the job took more memory than the server has: {LESS_MEMORY}"
         if disk.is_full(error) or not disk.has_room(files.folder):  # libraries have their own words for it
             reason = disk.FULL
         store.update(job.id, "failed", error=printable(uploads.as_uploaded(reason, files.data)))

@@ -89,8 +89,9 @@ class CommonOptions(BaseModel):
     path_column: str = option(TABLES, "The column of the image files.", shown="the one that names images")
     exact_labels: bool = option(
         TABLES,
-        "Take each label as it is written, so that case and spacing matter. Otherwise Card beside card, a list, "
-        "a mark such as nan or a lone -1, and class folders that are named like train and test are refused.",
+        "Take each label as it is written, so that case and spacing matter. Otherwise Card beside card, a "
+        "list, a mark such as nan or a lone -1, and class folders that are named like train and test are "
+        "refused.",
         default=False,
         shown="no",
     )

@@ -16,6 +16,7 @@ import torch
 
 from quotorch._errors import UserError
 from quotorch._machine import Machine, check_precision, choose_machine, joining_ranks
+from quotorch._old_formats import settings_to_resume
 from quotorch.data import Samples, read_samples
 from quotorch.data.memory import samples_in_memory
 from quotorch.data.samples import Columns
@@ -31,7 +32,6 @@ from quotorch.training.options import as_typed, flag
 from quotorch.training.plan import make_plan
 from quotorch.training.settings import OPTIONS, Settings
 from quotorch.training.task import Task, Watch, prepare
-from quotorch._old_formats import settings_to_resume
 
 Data = str | os.PathLike[str] | tuple[Any, Any]
 
@@ -205,7 +205,11 @@ def read_for_training(data: Data, labels: str | os.PathLike[str] | None, setting
     columns, exact = Columns.named_in(settings.as_dict()), bool(settings.exact_labels)
     if isinstance(data, str | os.PathLike):
         return read_samples(
-            Path(data), split="train", columns=columns, labels=Path(labels) if labels else None, exact_labels=exact
+            Path(data),
+            split="train",
+            columns=columns,
+            labels=Path(labels) if labels else None,
+            exact_labels=exact,
         )
     if not isinstance(data, tuple | list):
         raise UserError(

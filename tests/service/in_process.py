@@ -32,7 +32,7 @@ class Trusting:
 def routes(folder):
     store = Store(folder)
     with store.serving():
-        app = build_app(store, Runner(store, {}), Trusting(), Limits(), store.token())
+        app = build_app(store, Runner(store, {}, Limits.memory_mb), Trusting(), Limits(), store.token())
         with TestClient(app, headers={"Authorization": f"Bearer {store.token()}"}) as http:
             yield store, http
 

@@ -29,9 +29,10 @@ class Server:
             text=True,
             env=os.environ | {"QUOTORCH_TOKEN": self.given_token},
         )
-        self.shown_token, self.url = (self.process.stdout.readline().split()[-1] for _ in range(2))
+        self.output = self.process.stdout.readline() + self.process.stdout.readline()
+        self.url, self.token = self.output.split()[-1], self.given_token or (self.store / "token").read_text()
         self.port = int(self.url.rpartition(":")[2])
-        headers = {"Authorization": f"Bearer {self.given_token or self.shown_token}"}
+        headers = {"Authorization": f"Bearer {self.token}"}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
         return self
 

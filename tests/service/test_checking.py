@@ -7,18 +7,16 @@ import sys
 import warnings
 import zipfile
 
-import httpx
 import numpy as np
 import pandas as pd
 import pytest
 
 from quotorch._errors import UserError
-from quotorch.service import archive, checker, client, uploads
+from quotorch.service import archive, checker, uploads
 from quotorch.service.checking import check_upload
 from quotorch.service.limits import MEGABYTE, Limits, TooLargeError
 from quotorch.service.stated import array_size
 from quotorch.service.store import Files
-from quotorch.training.settings import Settings
 from tests.service.serving import damaged, npy, npz, zipped
 
 ROWS, LABELS = np.random.default_rng(0).normal(size=(40, 3)).round(2), np.arange(40) % 4
@@ -104,7 +102,7 @@ def test_a_damaged_upload_is_read_rightly_or_refused(tmp_path, content, has_chec
         elif has_checksums:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                samples = uploads.samples_in(Files(tmp_path / str(turn)).data)
+                samples = uploads.samples_in(Files(tmp_path / str(turn)).data, {})
             assert np.array_equal(samples.features, ROWS.astype(np.float32))
             assert samples.labels == list(map(str, LABELS))
     assert refusals > 20

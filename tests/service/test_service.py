@@ -146,7 +146,7 @@ def test_the_client_names_what_went_wrong_and_leaves_no_folder(server, features,
 def test_kill_9_loses_no_job_and_the_running_one_resumes(features, tmp_path, monkeypatch):
     options = [features, "--epochs", 40, "--classes-per-batch", 2, "--samples-per-class", 2, "--no-refit"]
     with serving(tmp_path / "store", token="") as server:
-        monkeypatch.setenv("QUOTORCH_TOKEN", server.shown_token)
+        monkeypatch.setenv("QUOTORCH_TOKEN", server.token)
         remotely = ["train", *options, "--out", "remote", "--server", server.url]
         with subprocess.Popen([sys.executable, "-m", "quotorch", *map(str, remotely)]) as client:
             until((tmp_path / "remote/.job.json").exists)
