@@ -70,6 +70,7 @@ def search(_):
         index, model = qt.search.Index(run, features[1000:], device="cpu", progress=False), qt.load(run)
     flat = faiss.IndexFlatL2(64)
     flat.add(index.embeddings)
+    faiss.cvar.distance_compute_blas_threshold = 20 * 64  # by default, 1,000 queries take 8 times as long
     for count in (1, 1000):
         queries = features[:count]
         contenders = {

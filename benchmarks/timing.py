@@ -13,7 +13,7 @@ MEASURED = []
 
 @contextlib.contextmanager
 def one_thread():
-    """For a peer that mixes torch's threads with NumPy's or faiss's, as two pools fight for the same cores."""
+    """For a peer that mixes torch's threads with NumPy's or faiss's, as two pools fight for the cores."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     with threadpoolctl.threadpool_limits(1):

@@ -72,7 +72,7 @@ def _mark_in(x: Tensor, known: Tensor, sign: int) -> tuple[int, int] | None:
         rest = torch.cat([values[~is_end], sign * known[:, column]])
         if not len(rest):
             continue
-        is_mark = end >= _HUGE or bool((sign * end == _MARKS).any())
+        is_mark = end >= _HUGE or sign * end in _MARKS
         is_repeated = int(is_end.sum()) >= max(2, len(x) / 100) and (
             len(known) or rest.count_nonzero() >= _LEAST_OTHERS
         )

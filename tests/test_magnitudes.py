@@ -1,22 +1,20 @@
 """Marks for missing data, against data that is only uneven."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_breast_cancer
 
-from quotorch._magnitudes import check_magnitudes, unit_length
+from quotorch._magnitudes import check_magnitudes, range_of, unit_length
 
 
 @pytest.mark.parametrize("mark", [-999, -9999, 65535])
 @pytest.mark.parametrize("rows", [4, 200])
-def test_a_common_mark_is_warned_of_even_beside_larger_units(mark, rows):
+def test_a_common_mark_is_refused_even_beside_larger_units(mark, rows):
     x = torch.randn(240, 6) * torch.tensor([1e6, 1, 1, 1, 1, 1])
     x[7 : 7 + rows, 3] = mark
-    with pytest.warns(UserWarning, match=rf"row 7 .* column 3, .*as do {rows - 1} more"):
-        check_magnitudes(x, warn=True)
+    with pytest.raises(ValueError, match=rf"row 7 .* column 3, .*as do {rows - 1} more"):
+        check_magnitudes(x)
 
 
 def test_whole_rows_of_a_mark_are_refused():
@@ -35,9 +33,9 @@ def test_uneven_data_passes_in_silence():
         np.floor(random.pareto(1.5, (300, 2000))) * (random.random((300, 2000)) < 0.02),
         np.c_[usual, np.full(300, 2020), 255 * (usual[:, 0] > 0), 1.7e9 + np.arange(300)],
     ):
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            check_magnitudes(torch.tensor(x).float(), warn=True)
+        x = torch.tensor(x).float()
+        assert check_magnitudes(x) is None
+        assert check_magnitudes(x[:3], trained_on=range_of(x)) is None
 
 
 def test_unit_length_is_normalize_at_any_scale():

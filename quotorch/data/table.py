@@ -90,7 +90,8 @@ def _read(
         notes = {role: tidy(as_text(cell)) for role, cell in zip(beside, cells[len(inputs) :], strict=True)}
         if part is not None and key_of(notes["split"]) != part:
             continue
-        where, value = f"{head.path}, {place}", None
+        where = f"{head.path}, {place}"
+        value: str | np.ndarray
         if columns.path is None and columns.text is None:
             value = features_in(cells[: len(inputs)], columns, where, decimal_commas=commas)
             if rows.inputs and len(value) != len(rows.inputs[0]):

@@ -42,6 +42,7 @@ class Decks:
         """The next `count` different samples of a class, or all of them if it has fewer."""
         deck = self._left[code]
         if len(deck) < count:
-            last, fresh = set(deck), self._random.permutation(self._members[code]).tolist()
+            last, fresh = set(deck), self._members[code].tolist()
+            self._random.shuffle(fresh)
             deck[:0] = [row for row in fresh if row not in last]
         return [deck.pop() for _ in range(min(count, len(deck)))]

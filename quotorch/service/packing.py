@@ -13,7 +13,7 @@ from quotorch.service.uploads import COLUMNS, LISTING, TEXTS, PackedTexts
 
 
 def pack(samples: Samples, file: IO[bytes]) -> None:
-    columns = {COLUMNS: json.dumps(vars(samples.columns))} if samples.columns else {}
+    columns: dict[str, Any] = {COLUMNS: json.dumps(vars(samples.columns))} if samples.columns else {}
     if samples.features is not None:
         arrays: dict[str, Any] = {
             "features": samples.features.numpy(),

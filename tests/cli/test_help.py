@@ -25,7 +25,7 @@ def test_every_option_is_explained_and_every_command_can_be_quiet(name):
 def test_the_flags_the_keywords_and_the_form_are_the_settings():
     names = set(Settings.model_fields)
     own = {"data", "out", "resume", "device", "precision", "workers", "server", "as_json", "quiet", "labels"}
-    assert {one.name for one in main.commands["train"].params} == names | own
+    assert {one.name for one in main.commands["train"].params} == names | own | {"allow_http"}
     assert names <= set(re.findall(r"^ +(\w+): ", qt.train.__doc__, flags=re.M))
     form = body_schema(Limits())["requestBody"]["content"]["multipart/form-data"]["schema"]
     fields = form["properties"]["settings"]["properties"]

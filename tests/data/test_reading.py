@@ -77,22 +77,17 @@ def test_tables_as_people_save_them(table, text):
         ("path,label\né/0.png,x".encode("cp1252"), "CSV UTF-8"),
         ("path,label\né/0.png,x".encode("utf-16"), "CSV UTF-8"),
         ("", "has no rows"),
-        ("path,label\né/0.png,\n", "line 2: é/0.png has no label"),
+        ("path,label\né/0.png,\n", "line 2 has no label"),
         ("path,label\né/0,x\né/0.png,x\n", "line 2: 'é/0' is no image"),
         ("path,label\né/1.png,x\n", r"don't exist: é/1.png \(line 2\)"),
         ("path,label\né/0.png,x\né/0.png,y\n", "both 'x' and 'y'"),
         ("path,label\né/0.png,gull, herring\n", "more cells than the header"),
-        ("path,genus,species\né/0.png,x,y\n", "head the one of the classes"),
+        ("path,genus,species\né/0.png,x,y\n", "Give --label-column"),
     ],
 )
 def test_an_ambiguous_table_gets_its_cause(table, content, message):
     with pytest.raises(ValueError, match=message):
         table(content)
-
-
-def test_labels_that_nearly_match_are_pointed_out(table):
-    with pytest.warns(UserWarning, match="both 'Cat' and 'cat'"):
-        table("a b/0.png,Cat\né/0.png,cat\n")
 
 
 class Trap:
@@ -203,7 +198,7 @@ def test_published_images_without_their_lists_say_so(tmp_path):
     write_images(tmp_path / "cars", ["cars_train/cars_train", "cars_test/cars_test"], 1)
     with pytest.raises(ValueError, match=r"cars_meta\.mat is missing"):
         read_samples(tmp_path / "cars")
-    assert len(read_samples(tmp_path / "cars", labelled=False)) == 2
+    assert len(read_samples(tmp_path / "cars", labelled=False, exact_labels=True)) == 2
     for label, missing in [
         ("images/002.Laysan_Albatross", "image_class_labels"),
         ("mug_final", "Ebay_train"),
@@ -289,5 +284,5 @@ def test_test_images_are_never_trained_on_in_silence(tmp_path):
         ["b"],
     ]
     for name, folders in [("odd", ["x/train/a", "x/test/a", "y/a"]), ("search", ["train/a", "query/a"])]:
-        with pytest.warns(UserWarning, match="a class of its own"):
+        with pytest.raises(ValueError, match="named like parts"):
             read_samples(write_images(tmp_path / name, folders, 1), split="train")

@@ -99,7 +99,7 @@ def test_tables_of_text(table, content):
         ("text,priority,intent_id\na,hi,1\nb,hi,1\nc,lo,2\nd,lo,2\n", "which column .* has the labels"),
         ("u,digit,subset\n.1,1,train\n.2,1,train\n.3,2,test\n.4,2,test\n", "which column .* has the labels"),
         ("clip,label\nclips/1.wav,a\nclips/2.wav,a\n", "which columns .* to read"),
-        ('text\tlabel\n"so\ta\nx\ta\n5" disk\tb\ny\tb\n', "line 4: .* a quote that is never closed"),
+        ('text\tlabel\n"so\ta\nx\ta\n5" disk\tb\ny\tb\n', "line 2 has a quote that is never closed"),
         (NUMBERS.assign(v=[1, None, 3, 4]), "row 1 has '' in the column 'v'"),
         (NUMBERS.assign(label=[1, 2, None, 2]), "row 2 has no label"),
     ],

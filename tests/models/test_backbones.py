@@ -67,13 +67,9 @@ def test_a_run_of_the_first_release_keeps_its_logits_and_its_filter(images, tmp_
         report_of(*line, "--backbone", "torchvision/squeezenet1_1", "--image-size", 33, "--dim", 8)
     backbones.backbone_shape.cache_clear()
     assert report_of(*line, "--resume")["features"] == 1000
-    assert set(json.loads((tmp_path / "run.json").read_text())["preprocessing"]) == {
-        "size",
-        "crop",
-        "mean",
-        "std",
-        "mirror",
-    }
+    stored = json.loads((tmp_path / "run.json").read_text())
+    del stored["preprocessing"]["interpolation"], stored["preprocessing"]["crop_mode"]
+    (tmp_path / "run.json").write_text(json.dumps(stored))
     model = qt.load(tmp_path)
     assert (model.backbone(torch.rand(1, 3, 33, 33)).shape, model.backbone.preprocessing.interpolation) == (
         (1, 1000),

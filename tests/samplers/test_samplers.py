@@ -104,3 +104,13 @@ def test_a_small_class_is_named_or_never_repeated():
 def test_impossible_requests(labels, options, message):
     with pytest.raises(ValueError, match=message):
         ClassBalancedSampler(labels, **options)
+
+
+def test_classes_are_drawn_in_proportion_to_what_they_are_owed():
+    labels = np.repeat(np.arange(4), [1, 2, 3, 4])
+    options = {"classes_per_batch": 1, "samples_per_class": 1}
+    orders = np.array(
+        [labels[flat(ClassBalancedSampler(labels, seed=seed, **options))] for seed in range(800)]
+    )
+    for place in (0, 5, 9):  # as in a uniform shuffle
+        np.testing.assert_allclose(np.bincount(orders[:, place]) / 800, [0.1, 0.2, 0.3, 0.4], atol=0.05)

@@ -40,6 +40,6 @@ def test_search_caches_its_gallery_and_notices_a_changed_image(run, images, tmp_
     (gallery / CLASSES[1] / "3.png").unlink()
     shutil.copy(query, gallery / "dog/0.png")
     assert re.search(r"1 +0\.00\d +dog ", command("search", run, gallery, query).stdout)
-    assert sum(seen) == 2  # the changed image, and its mirror image
-    assert "one of the images" in refusal("search", run, gallery, query, "--picture", query)
+    assert sum(seen) == 4  # the changed image and the query, each with its mirror image
+    assert "no picture that quotorch wrote" in refusal("search", run, gallery, query, "--picture", query)
     assert "not an .npz" in refusal("search", run, write_features(tmp_path / "x.npz"), query)

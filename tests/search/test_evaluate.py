@@ -114,7 +114,7 @@ def test_an_image_is_itself_by_any_path_and_the_report_keeps_text_as_text(run, i
     assert both["map_at_r"] == report_of("evaluate", run, "q.csv")["map_at_r"]
     page = Path("page.html").read_text(encoding="utf-8")
     assert ("<img src=x" in page, "&lt;img src=x" in page, "data:image/jpeg" in page) == (False, True, True)
-    assert "training's report" in refusal("evaluate", run, "q.csv", "--report", run / "report.html")
+    assert "is no evaluation" in refusal("evaluate", run, "q.csv", "--report", run / "report.html")
 
 
 def test_a_finetuned_run_is_compared_with_the_backbone_that_it_began_with(images):

@@ -3,10 +3,13 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 import quotorch as qt
+from quotorch._errors import UserError
 from quotorch.service import client
 from quotorch.training.settings import Settings
-from tests.data_sets import QUICK
+from tests.data_sets import QUICK, refusal
 
 
 def test_a_run_that_another_client_finishes_before_the_lock_is_left_alone(features, monkeypatch):
@@ -26,3 +29,17 @@ def test_a_run_that_another_client_finishes_before_the_lock_is_left_alone(featur
     assert (
         client.train_remotely("http://127.0.0.1", features, Path("run"), Settings.of({}), **options) == scores
     )
+
+
+@pytest.mark.parametrize(
+    "url", ["http://trainer.invalid", "HTTP://localhost.invalid", "http://127.0.0.1@a.invalid"]
+)
+def test_the_token_is_not_sent_in_clear_to_another_machine(features, monkeypatch, url):
+    def ask(*_, **__):
+        raise UserError("the server was asked")
+
+    monkeypatch.setenv("QUOTORCH_TOKEN", "a-token-that-is-never-sent")
+    monkeypatch.setattr(client.Server, "ask", ask)
+    line = ["train", features, "--out", "run", "--server", url]
+    assert "--allow-http" in refusal(*line)
+    assert "the server was asked" in refusal(*line, "--allow-http")

@@ -213,7 +213,7 @@ def test_any_damaged_byte_is_harmless_or_named(whole, tmp_path):
             archive.unpack(io.BytesIO(flipped(whole, place)), tmp_path / str(place), Limits())
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                uploads.samples_in(tmp_path / str(place))
+                uploads.samples_in(tmp_path / str(place), {})
         except UserError:
             named += 1
     assert named > 150
@@ -222,14 +222,14 @@ def test_any_damaged_byte_is_harmless_or_named(whole, tmp_path):
 def test_names_from_a_mac_keep_their_accents(tmp_path):
     unmarked = zipped(images("chXXt", "b")).replace(b"chXXt", "chât".encode())
     archive.unpack(io.BytesIO(unmarked), tmp_path / "data", Limits())
-    assert set(uploads.samples_in(tmp_path / "data").labels) == {"b", "chât"}
+    assert set(uploads.samples_in(tmp_path / "data", {}).labels) == {"b", "chât"}
 
 
 def test_a_wrapper_and_what_lies_loose_in_it_make_no_class(tmp_path):
     entries = [*images("photos", "photos/a", "photos/b", "__MACOSX/photos"), ("photos/lXs.txt", b"x")]
     archive.unpack(io.BytesIO(zipped(entries).replace(b"lXs", b"l\x82s")), tmp_path / "data", Limits())
     with pytest.warns(UserWarning, match="in no class folder"):
-        assert set(uploads.samples_in(tmp_path / "data").labels) == {"a", "b"}
+        assert set(uploads.samples_in(tmp_path / "data", {}).labels) == {"a", "b"}
     with pytest.warns(UserWarning, match="in no class folder"):
         assert set(read_samples(tmp_path / "data").labels) == {"photos/a", "photos/b"}
 

@@ -2,6 +2,8 @@
 
 import io
 import json
+import select
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -216,3 +218,23 @@ def test_a_store_of_format_1_opens(tmp_path):
     with Store(tmp_path).serving():
         (job,) = Store(tmp_path).jobs()
     assert (job.settings, Store(tmp_path).files(job.id).model.read_bytes()) == ({"dim": 8}, b"model")
+
+
+def test_a_job_past_its_memory_says_so_and_the_token_stays_private(features, tmp_path):
+    (tmp_path / "store").mkdir(0o755)
+    with serving(tmp_path / "store", "--max-memory-mb", 50, token="") as server:
+        assert (server.token in server.output, server.store.stat().st_mode & 0o777) == (False, 0o700)
+        assert "more than the 50 MB of memory" in server.ended(server.submit(features, **ENDLESS))["error"]
+        assert server.workers() == []
+
+
+def test_no_proxy_gets_the_token_of_a_local_server(server, features, monkeypatch):
+    monkeypatch.delenv("NO_PROXY")
+    monkeypatch.delenv("no_proxy", raising=False)
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        for name in ("http_proxy", "HTTP_PROXY", "ALL_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        assert "only 24 features" in refusal(
+            "train", features, "--out", "run", "--server", server.url, "--dim", 99
+        )
+        assert select.select([proxy], [], [], 0)[0] == []

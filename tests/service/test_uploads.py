@@ -12,17 +12,19 @@ from quotorch.service import admission, archive, uploads
 from quotorch.service.limits import Limits, TooLargeError
 from quotorch.service.packing import pack
 from quotorch.training.settings import Settings
+from tests.data_sets import write_images
 from tests.service.serving import npy, zipped
 
 TABLE = pd.DataFrame({"u": [0.5, 1.5, 2.5, 3.5], "v": [4.0, 3.0, 2.0, 1.0], "label": list("abab")})
 TEXTS = pd.DataFrame({"text": ["=1+1", "é, ü", "../x", "long " * 9], "label": list("abab")})
+REPEATED = pd.DataFrame({"text": pd.Categorical(["so long " * 12_375] * 3000), "label": ["a", "b"] * 1500})
 
 
 @pytest.fixture
 def received(tmp_path):
     def read(content, **limits):
         archive.unpack(io.BytesIO(content), tmp_path / "data", Limits(**limits))
-        return uploads.samples_in(tmp_path / "data", Columns(), Limits(**limits))
+        return uploads.samples_in(tmp_path / "data", {}, Limits(**limits))
 
     return read
 
@@ -65,10 +67,12 @@ def test_the_server_reads_what_the_client_read(received, tmp_path, table):
         (TABLE.to_parquet(), {"files": 3}, "row count is 4"),
         (TABLE.to_csv().encode(), {"features": 1}, "width is 2"),
         (TEXTS.to_parquet(), {"text": 20}, "a text's length is 44"),
+        (REPEATED.to_parquet(), {}, "millions of characters, is 297"),
+        (REPEATED.set_axis(["label", "text"], axis=1).to_parquet(), {}, "millions of characters"),
         (b"," * 1_100_000, {}, "a line's length"),
         (pd.DataFrame({"e": [[0.0] * 20_000], "label": [1]}).to_parquet(), {}, "cells in a row"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_table_past_a_limit_is_refused(received, content, limits, message):
     with pytest.raises(TooLargeError, match=message):
@@ -95,3 +99,16 @@ def test_only_a_text_model_on_offer_is_loaded(given):
 def test_a_zipped_npz_is_told_to_come_as_it_is(received):
     with pytest.raises(ValueError, match="send it as it is"):
         received(zipped([("all/x.npz", zipped([("features.npy", npy(np.eye(4)))]))]))
+
+
+def test_an_upload_has_the_rules_for_labels_of_every_other_data(received):
+    with pytest.raises(ValueError, match="differ only in case"):
+        received(TABLE.assign(label=list("aAbb")).to_csv().encode())
+
+
+def test_a_table_of_images_keeps_its_columns_on_the_way(received, tmp_path):
+    write_images(tmp_path, ["a"], 2)
+    (tmp_path / "t.csv").write_text("photo,intent\na/0.png,x\na/1.png,y\n")
+    local, file = read_samples(tmp_path / "t.csv"), io.BytesIO()
+    pack(local, file)
+    assert received(file.getvalue()).columns == local.columns == Columns(label="intent", path="photo")

@@ -173,15 +173,15 @@ def test_text_trains_is_cached_and_is_searched_with_a_sentence(features, tmp_pat
     options = ["--text-column", "message", "--text-model", "words", "--dim", 3]
     assert report_of("train", "texts.csv", "--out", "run", *options)["helped"]
 
-    encoded, encode = [], text._encoded
+    encoded, encode = [], text._Network.encoded
     monkeypatch.setattr(
-        text, "_encoded", lambda name, texts, on: encoded.extend(texts) or encode(name, texts, on)
+        text._Network, "encoded", lambda self, texts, on: encoded.extend(texts) or encode(self, texts, on)
     )
-    (found,) = report_of("search", "run", "texts.csv", "w1 w2 loan w3 a//b.csv")["results"]
+    (found,) = report_of("search", "run", "texts.csv", "w1 w2 loan w3 a//b.csv", "--sentences")["results"]
     assert ({match["label"] for match in found["matches"]}, encoded) == ({"LOAN"}, [found["query"]])
     assert found["query"] == "w1 w2 loan w3 a//b.csv"
     assert qt.load("run").classify(["pin w4", "fee w5"], ["P", "F"], ["w4 fee w6"]) == ["F"]
     assert "this run embeds text" in refusal("evaluate", "run", features)
 
-    monkeypatch.setattr(text, "_probe", lambda _: np.ones(16))
+    SentenceTransformer(modules=[BoW(topics + fillers + ["one"]), Dense(17, 16)], device="cpu").save("words")
     assert "has changed since" in refusal("search", "run", "texts.csv", "loan")

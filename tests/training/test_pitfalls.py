@@ -50,11 +50,12 @@ def test_the_scale_of_the_features_changes_no_score(features):
     assert [one["scores"] for one in scaled] == [usual["scores"]] * 2
 
 
-def test_a_smaller_mark_is_warned_of(features):
+def test_a_smaller_mark_is_refused_unless_it_is_meant(features):
     x, y = np.load(features).values()
     x[5, 2] = -9999
-    with pytest.warns(UserWarning, match="row 5 of the features has -1e.04 in column 2"):
+    with pytest.raises(ValueError, match="row 5 of the features has -9999 in column 2"):
         qt.train((x, y), "run", **BRIEF)
+    assert qt.train((x, y), "run", keep_extremes=True, **BRIEF)["features"] == 24
 
 
 def test_integer_labels_are_in_numeric_order_except_in_an_older_run(features, monkeypatch):

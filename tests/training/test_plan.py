@@ -11,8 +11,15 @@ from quotorch.training.plan import make_plan
 from quotorch.training.settings import OPTIONS, Settings
 from tests.data_sets import write_images
 
-EVERY_PLAN = {"head": "stiefel", "optimizer": "adam", "weight_decay": 0, "validation": 0.2, "seed": 0}
-ON_FEATURES = EVERY_PLAN | {"dim": 24, "lr": 0.001, "refit": True}
+EVERY_PLAN = {
+    "exact_labels": False,
+    "head": "stiefel",
+    "optimizer": "adam",
+    "weight_decay": 0,
+    "validation": 0.2,
+    "seed": 0,
+}
+ON_FEATURES = EVERY_PLAN | {"keep_extremes": False, "dim": 24, "lr": 0.001, "refit": True}
 
 
 @pytest.mark.parametrize(
