@@ -31,6 +31,7 @@ _LEAST_MARK, _HUGE = 99, 1e20  # every value from `_HUGE` on may be a mark
 _GAP_OF_A_MARK, _GAP_IF_REPEATED = 5, 100
 _GAP_OF_A_ROW = 1e3  # times the largest cell of 99 rows in 100
 _PAST_FLOAT32 = 1e7  # times a usual row's largest cell, beside which float32 loses the other rows
+_MOST_CODES = 4
 _LEAST_OTHERS = 8  # so many other cells show what is usual in a column
 
 
@@ -68,11 +69,13 @@ def _mark_in(x: Tensor, known: Tensor, sign: int) -> tuple[int, int] | None:
     ends = x.amax(0) if sign > 0 else -x.amin(0)
     for column in (ends >= _LEAST_MARK).nonzero()[:, 0].tolist():
         values, end = sign * x[:, column].double(), float(ends[column])
-        is_end = values == end
+        is_mark = end >= _HUGE or sign * end in _MARKS
+        is_end = values >= 0.75 * end  # codes such as 998 and 999 come together
+        if not is_mark or len(values[is_end].unique()) > _MOST_CODES:
+            is_end = values == end
         rest = torch.cat([values[~is_end], sign * known[:, column]])
         if not len(rest):
             continue
-        is_mark = end >= _HUGE or sign * end in _MARKS
         is_repeated = int(is_end.sum()) >= max(2, len(x) / 100) and (
             len(known) or rest.count_nonzero() >= _LEAST_OTHERS
         )
@@ -80,7 +83,7 @@ def _mark_in(x: Tensor, known: Tensor, sign: int) -> tuple[int, int] | None:
         if (is_mark and end >= _GAP_OF_A_MARK * (size if end >= _HUGE else side)) or (
             is_repeated and end >= _GAP_IF_REPEATED * size
         ):
-            return int(is_end.nonzero()[0]), column
+            return int(values.argmax()), column
     return None
 
 

@@ -43,3 +43,10 @@ def test_unit_length_is_normalize_at_any_scale():
     for power in (0, 100, -100):
         assert torch.equal(unit_length(x * 2.0**power), torch.nn.functional.normalize(x))
     assert torch.autograd.functional.jacobian(unit_length, x).isfinite().all()
+
+
+def test_two_codes_do_not_hide_each_other():
+    x = torch.randn(240, 6)
+    x[3:5, 2] = torch.tensor([-9998.0, -9999.0])
+    with pytest.raises(ValueError, match=r"row 4 .* -9999 in column 2"):
+        check_magnitudes(x * torch.tensor([1e4, 1, 1, 1, 1, 1]))

@@ -22,8 +22,8 @@ COUNT = click.IntRange(min=1)
 MACHINE_OPTIONS = ("device", "precision", "workers")
 _COLUMN_OPTIONS = [name for name in OPTIONS if name.endswith(("_column", "_columns"))]
 # Those that are not read too, so that they are refused and not taken for sentences.
-_DATA_SUFFIXES = tuple(
-    ".csv .tsv .txt .parquet .pq .npz .npy .json .jsonl .xls .xlsx .arrow .feather .gz .zip".split()  # noqa: SIM905
+_DATA_FILE = re.compile(
+    r"\.([ct]sv|tab|txt|parquet|pq|np[yz]|(nd)?jsonl?|xlsx?|arrow|feather|pkl|h5|gz|zip)$"
 )
 MACHINE_TOPIC, OUTPUT_TOPIC = "Where it runs", "Output"
 
@@ -153,7 +153,7 @@ def as_queries(arguments: Sequence[str], *, sentences: bool, is_text: bool) -> l
         raise UserError("--sentences needs a run on text: drop it")
     queries: list[str | Path] = []
     for argument in arguments:
-        is_file = not sentences and argument.rstrip().lower().endswith(_DATA_SUFFIXES)
+        is_file = not sentences and _DATA_FILE.search(argument.rstrip().lower())
         if is_file and is_text and not os.path.exists(os.path.expanduser(argument)):
             raise UserError(f"{argument} does not exist: if it is a sentence, give --sentences")
         queries.append(Path(argument) if is_file else argument)

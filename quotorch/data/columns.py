@@ -10,7 +10,7 @@ from pathlib import Path
 
 from quotorch._errors import UserError
 from quotorch.data.cells import key_of
-from quotorch.data.samples import PARTS, Columns, is_image_name, some_of
+from quotorch.data.samples import PART_WORD, PARTS, Columns, is_image_name, some_of
 
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "classid", "target", "intent", "y")
 TEXT_HEADERS = ("text", "sentence", "utterance", "query", "question", "content", "document")
@@ -18,7 +18,7 @@ PATH_HEADERS = ("path", "filepath", "imagepath", "file", "filename", "image")
 ID_HEADERS = ("id", "ids", "uuid", "sku")
 ROLE_HEADERS = ("isquery", "isgallery")  # as in open-metric-learning's tables
 _BOOKKEEPING = re.compile(
-    r"(id|idx|index|row|rowid|key|uuid|split|fold|isquery|isgallery|unnamed\d*|(index)?level\d+|label(text|name|id))?"
+    r"(idx|index|row|rowid|key|split|fold|isquery|isgallery|unnamed\d*|(index)?level\d+|label(text|name|id))?"
 )
 _ID_WORDS = re.compile(
     r"(^|[ _-])(id|no|nr|num|number|index|idx)($|[ _.-])|(id|number|index)$", re.IGNORECASE
@@ -155,10 +155,11 @@ def note_columns(head: Head, taken: Columns, id_column: str | None, usual_ids: s
     names = {taken.label, *taken.inputs()}
     places = {key_of(name): place for place, name in enumerate(head.names) if name not in names}
     found = {role: places[role] for role in ("split", *ROLE_HEADERS) if role in places}
-    parts = {*PARTS["train"], *PARTS["test"]}
     for place in places.values():  # such as `subset`
         cells = head.cells[place]
-        if cells and all(key_of(cell) in parts for cell in cells) and not _sounds_like_a_label(head, place):
+        are_parts = all(len(cell.split()) == 1 and PART_WORD.search(cell) for cell in cells)
+        has_usual = any(key_of(cell) in (*PARTS["train"], *PARTS["test"]) for cell in cells)
+        if are_parts and has_usual and not _sounds_like_a_label(head, place):
             found.setdefault("split", place)
     id_column = id_column or (usual_ids if usual_ids and head.places(usual_ids) else None)
     if id_column is not None:
@@ -272,7 +273,7 @@ def _sounds_like_a_label(head: Head, place: int) -> bool:
 def _is_bookkeeping(head: Head, place: int) -> bool:
     """Whether the column numbers or divides the rows, and so says nothing about a sample."""
     name, cells = head.names[place], head.cells[place]
-    if _BOOKKEEPING.fullmatch(key_of(name)) or _ID_ENDING.search(name):
+    if key_of(name) in ID_HEADERS or _BOOKKEEPING.fullmatch(key_of(name)) or _ID_ENDING.search(name):
         return True
     if (
         len(cells) < 10

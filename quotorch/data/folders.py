@@ -11,19 +11,15 @@ from quotorch._errors import UserError
 from quotorch.data.labels import AS_WRITTEN
 from quotorch.data.notes import relative_id
 from quotorch.data.published import check_folder_labels, innermost
-from quotorch.data.samples import PARTS, Samples, is_image_name, some_of
+from quotorch.data.samples import PART_WORD, PARTS, Samples, is_image_name, some_of
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
 _PART_FOLDERS = {  # with Omniglot's
     "train": (*PARTS["train"], "images_background"),
     "test": (*PARTS["test"], "images_evaluation"),
 }
-_PART_WORD = re.compile(
-    r"(?<![a-z])(train(?:ing|[-_ ]?val)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?|hold[-_]?out"
-    r"|quer(?:y|ies)|gallery|probes?|background)(?=sets?|data|images|[^a-z]|$)"
-)
 _UNREAD_PICTURES = re.compile(
-    r"\.(hei[cf]|hif|jxl|jp2|j2k|dcm|psd|svg|tga|exr|dng|cr[23]|nef|arw|orf|raf|rw2)"
+    r"\.(hei[cf]s?|hif|jxl|jp2|j2k|dcm|psd|svg|tga|exr|dng|cr[23]|nef|arw|orf|raf|rw2|pef|srw|raw)"
 )
 
 
@@ -88,20 +84,26 @@ def _refuse_unread_pictures(others: list[Path], read: set[Path]) -> None:
 
 
 def _refuse_parts_as_classes(folder: Path, labels: set[str]) -> None:
-    """Parts are folders whose names differ only in a word such as "test", or one that is just so named."""
-    inner: dict[tuple[str, ...], dict[str, bool]] = {}  # for each folder, whether each of its own has more
+    """A folder with a word such as "test" in its name is a part, if its neighbours or its classes agree."""
+    inner: dict[tuple[str, ...], dict[str, set[str]]] = {}  # for each folder, the classes in each of its own
     for names in (label.split("/") for label in sorted(labels)):
         for depth, name in enumerate(names):
-            known = inner.setdefault(tuple(names[:depth]), {})
-            known[name] = known.get(name, False) or depth + 1 < len(names)
-    for above, nested in inner.items():
-        rests = {name: _PART_WORD.sub("", name.lower()) for name in nested if _PART_WORD.search(name.lower())}
-        parts = [
-            name
-            for name, rest in rests.items()
-            if (list(rests.values()).count(rest) > 1 and (nested[name] or len(rests) == len(nested)))
-            or (name.lower() in (*PARTS["test"], "trainval", "query") and nested[name] and len(nested) > 1)
-        ]
+            inner.setdefault(tuple(names[:depth]), {}).setdefault(name, set()).update(names[depth + 1 :][-1:])
+    for above, classes in inner.items():
+        rests = {name: PART_WORD.sub("", name).lower() for name in classes if PART_WORD.search(name)}
+        nested = [name for name in rests if classes[name]]
+        if len(nested) > 1 or (len(rests) == len(classes) > 1 == len(set(rests.values()))):
+            parts = nested or list(rests)
+        else:  # alone, "train" may be a vehicle
+            parts = [
+                name
+                for name in nested
+                if name.lower() != "train"
+                and any(
+                    other != name and (not rests[name] or classes[name] & its)
+                    for other, its in classes.items()
+                )
+            ]
         if parts:
             paths = [str(folder.joinpath(*above, name)) for name in parts]
             paths.sort(key=lambda path: not re.search("train|gallery", Path(path).name.lower()))

@@ -8,7 +8,7 @@ import numpy as np
 
 from quotorch._errors import UserError
 from quotorch.data.cells import HEAD_ROWS
-from quotorch.data.columns import Head, choose_columns, note_columns
+from quotorch.data.columns import ID_HEADERS, Head, choose_columns, note_columns
 from quotorch.data.samples import GUESSED, Columns
 from quotorch.data.sheets import as_text
 
@@ -26,9 +26,14 @@ class Frame:
         self._frame, self._names = frame, list(column_names(frame))
         head = Head(Path("the data frame"), self._names, [[] for _ in self._names])
         if not given.inputs() and not any(map(head.places, before.inputs())):
+            usual_label = "label" if head.places("label") else None
+            usual_ids = next((name for name in (before.id, *ID_HEADERS) if name and head.places(name)), None)
             label, ids = (
                 name and self._names[head.find(name, option)]
-                for name, option in ((given.label, "label_column"), (given.id, "id_column"))
+                for name, option in (
+                    (given.label or usual_label, "label_column"),
+                    (given.id or usual_ids, "id_column"),
+                )
             )
             self.columns = Columns(label=label, id=ids)
             self._inputs = [at for at, name in enumerate(self._names) if name not in (label, ids)]
@@ -40,6 +45,9 @@ class Frame:
         at = note_columns(head, chosen, given.id, before.id).get("id")
         self.columns = replace(chosen, id=None if at is None else self._names[at])
         self._inputs = [head.find(name, "the run") for name in chosen.inputs()]
+
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(self._names[place] for place in self._inputs)
 
     def inputs(self) -> np.ndarray:
         """Rows of numbers, or a column of texts, of image files or of arrays."""

@@ -39,7 +39,7 @@ def samples_in_order(
     names, id_column = column_names(inputs), None
     if names:
         frame = Frame(inputs, given, before)
-        inputs, names = frame.inputs(), frame.columns.features or names
+        inputs, names = frame.inputs(), frame.input_names()
         y = frame.texts(frame.columns.label) if y is None else y
         if ids is None:
             ids, id_column = frame.texts(frame.columns.id), frame.columns.id

@@ -6,6 +6,7 @@ split: the part of divided data that it is in.
 isquery, isgallery: its roles in a table of open-metric-learning.
 """
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -55,7 +56,7 @@ def in_part(samples: Samples, part: str) -> Tensor:
 
 def part_named(present: Collection[str], split: str, source: object) -> str:
     """Which of the values of a split column, as keys, is the part "train" or "test"."""
-    for unknown in sorted(set(present).difference(*PARTS.values())):
+    for unknown in sorted(one for one in set(present) if not re.search("train|test|val|dev", one)):
         raise UserError(f"the split column of {source} has {unknown!r}, and not train, val or test")
     name = next((name for name in PARTS[split] if name in present), None)
     if name is None:

@@ -59,12 +59,12 @@ def _fault(cell: str, decimal_commas: bool) -> str:
         return (
             "where other cells have a decimal comma: write it with a comma, or with no mark between thousands"
         )
-    if not re.search(r"\d", cell):
+    if not re.search(r"\d|^[-+]?inf(inity)?$", cell.lower()):
         return (
             "which is a word: correct it or, for a column of categories, encode them as numbers, as "
             "scikit-learn's OneHotEncoder does, or name the other columns with --feature-columns"
         )
-    return "which is no plain, finite number: write it with no currency, unit or mark between thousands"
+    return "which is no plain, finite number: write it as -1234.5, with no currency, unit or other mark"
 
 
 def _as_numbers(cells: Sequence[Any]) -> np.ndarray | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,12 @@ PARTS = {
     "train": ("train", "training"),
     "test": ("test", "testing", "val", "valid", "validation"),
 }
+# The same within a longer name, such as `public_test`, `myTrain` or `fold2`.
+PART_WORD = re.compile(
+    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
+    r"(?i:train(?:ing|[-_ ]?val)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?|hold[-_]?out|unseen"
+    r"|quer(?:y|ies)|gallery|probes?|(?:fold|split)[-_ ]?\d+)(?=sets?|data|images|[^a-z]|$)"
+)
 
 
 def is_image_name(name: str) -> bool:
@@ -57,7 +64,10 @@ class Columns:
         label, path, text, embedding = (
             settings.get(f"{role}_column") for role in ("label", "path", "text", "embedding")
         )
-        features = tuple(filter(None, map(str.strip, (settings.get("feature_columns") or "").split(","))))
+        listed = settings.get("feature_columns") or ""
+        features = tuple(
+            filter(None, map(str.strip, listed.split(",") if isinstance(listed, str) else listed))
+        )
         if sum(map(bool, (path, text, embedding, features))) > 1:
             raise UserError(
                 "give only one of --text-column, --embedding-column, --feature-columns and --path-column"

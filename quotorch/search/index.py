@@ -17,7 +17,13 @@ from quotorch.data.labels import without_decimals
 from quotorch.data.notes import in_table_order
 from quotorch.data.samples import is_image_name, some_of, tidy
 from quotorch.search.classifying import Classifier
-from quotorch.search.index_file import check_nothing_is_lost, checksums_of, locked, write_index
+from quotorch.search.index_file import (
+    check_has_only_our_arrays,
+    check_nothing_is_lost,
+    checksums_of,
+    locked,
+    write_index,
+)
 from quotorch.search.items import Items
 from quotorch.search.opened import Data, Location, OpenRun
 
@@ -139,7 +145,8 @@ class Index:
                 "each item to add needs an id: give a column id, an array ids or (X, y, ids), "
                 "or name the column with --id-column"
             )
-        if len(self) and len(ids) and not (read.id_column and self._opened.columns.id):
+        named = self._opened.columns.id
+        if len(self) and len(ids) and not (named and key_of(named) == key_of(read.id_column or "")):
             _check_same_kind_of_ids(self._items, read.id_column, ids[0])
         self._opened.check_labels_agree(self._items.labels, read.labels)
         new = self._opened.embed(read).items
@@ -193,9 +200,11 @@ class Index:
                     f"{path} has changed since this index read it: open it again and repeat the changes, "
                     "or give overwrite=True"
                 )
-            self._write(path)
+            self._write(path, overwrite=overwrite)
 
-    def _write(self, path: Path) -> None:
+    def _write(self, path: Path, *, overwrite: bool = False) -> None:
+        if not overwrite:
+            check_has_only_our_arrays(path)
         _warn_of_weak_ids(self.ids)
         write_index(path, self._items, self._opened.provenance(), is_text=self._opened.is_text)
         self._files[path.resolve()] = checksums_of(path)

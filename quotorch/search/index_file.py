@@ -16,6 +16,7 @@ from quotorch._files import replacing
 from quotorch._old_formats import is_index_without_provenance
 from quotorch.data.arrays import as_features, open_npz
 from quotorch.data.labels import without_decimals
+from quotorch.data.samples import is_image_name
 from quotorch.evaluation._nearest import SAME
 from quotorch.runs import storage
 from quotorch.runs.formats import FORMAT_VERSION, Versioned
@@ -132,6 +133,7 @@ def check_nothing_is_lost(path: Path, new: Items, *, is_text: bool) -> None:
     if not old.numbered:
         same_kind = not new.numbered and len({old.id_column, new.id_column} - {None}) < 2
         lost = (Counter(old.ids.tolist()) - Counter(new.ids.tolist())).total() if same_kind else len(old)
+        lost += _count_other_images(old, new) if old.id_column is None and not is_text else 0
     elif is_text:  # row numbers are no ids, so such items are known only by their content
         lost = (Counter(old.names.tolist()) - Counter(new.names.tolist())).total()
     elif old.vectors.shape == new.vectors[: len(old)].shape:
@@ -144,3 +146,25 @@ def check_nothing_is_lost(path: Path, new: Items, *, is_text: bool) -> None:
             + ", as row numbers are no ids" * (old.numbered or new.numbered)
             + f": add to it with --update, or replace it with {OVERWRITE}"
         )
+
+
+def _count_other_images(old: Items, new: Items) -> int:
+    """A path within a folder is an id that an image of another folder may have too."""
+    rows, count = {its_id: row for row, its_id in enumerate(new.ids)}, 0
+    for its_id, name, vector in zip(old.ids, old.names, old.vectors, strict=True):
+        row = rows.get(its_id)
+        if (
+            row is not None
+            and is_image_name(its_id)
+            and Path(name).resolve() != Path(new.names[row]).resolve()
+        ):
+            count += vector.shape != new.vectors[row].shape or bool(vector.dist(new.vectors[row]) >= SAME)
+    return count
+
+
+def check_has_only_our_arrays(path: Path) -> None:
+    if is_index(path):
+        with open_npz(path) as archive:
+            own = sorted({*archive.files} - {"embeddings", "ids", "labels", "paths", "texts", _PROVENANCE})
+        if own:
+            raise UserError(f"{path} would lose your array {own[0]!r}: keep that in a file of its own")

@@ -15,7 +15,7 @@ from quotorch._errors import UserError
 from quotorch._machine import check_precision, choose_machine
 from quotorch.data import Samples, read_samples
 from quotorch.data.frames import column_names
-from quotorch.data.labels import refuse_twins
+from quotorch.data.labels import AS_WRITTEN, marks_among, refuse_twins
 from quotorch.data.memory import samples_in_order
 from quotorch.data.reading import TABLE_SUFFIXES
 from quotorch.data.samples import GUESSED, Columns, some_of
@@ -156,6 +156,10 @@ class OpenRun:
         known, new = set(map(str, known)), set(map(str, new))
         if not self.exact_labels and not new <= known:
             refuse_twins(known | new)
+            for mark in marks_among(known | new) - known:  # too few new labels may not have shown that
+                raise UserError(
+                    f"the label {mark!r} looks like a mark for no label: if it is a class, give {AS_WRITTEN}"
+                )
 
     def embed(self, read: Samples | Items, *, cached: bool = True) -> Embedded:
         if isinstance(read, Items):

@@ -126,3 +126,49 @@ def test_ordinary_arrays_are_taken(tmp_path):
     learner = qt.MetricLearner(2).fit(pd.Series(list(x)), y)
     for same in (x[::-1].copy()[::-1], x.astype(">f8"), pd.Series(list(x))):
         np.testing.assert_array_equal(learner.transform(same), learner.transform(x))
+
+
+ROWS_OF_TEXT = [f"some text {row},{'ab'[row % 2]}" for row in range(12)]
+STRAY = [*ROWS_OF_TEXT[:2], '"open quote,a', *ROWS_OF_TEXT[3:5], 'size 5",b', *ROWS_OF_TEXT[6:]]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [[*STRAY, '"two\nlines",a'], [row.replace(",", ", ") for row in STRAY], [*STRAY[:3], *STRAY[5:]]],
+    ids=["beside a true cell of two lines", "with spaces", "of two lines"],
+)
+def test_swallowed_rows_are_found(read, rows):
+    with pytest.raises(ValueError, match="lines 4 to"):
+        read("\n".join(["text,label", *rows]))
+
+
+@pytest.mark.parametrize(
+    "cell", ["I paid 1,000 dollars\nrefund me", "f(a,b)\nreturn x", "Hi,\n\nso, well\nBye"]
+)
+def test_a_true_cell_of_several_lines_is_read(read, cell):
+    assert read("\n".join(["text,label", *ROWS_OF_TEXT, f'"{cell}",a'])).names[-1] == cell.replace("\n", " ")
+
+
+@pytest.mark.parametrize(
+    "parts", [("train", "public_test"), ("myTrain", "myTest"), ("database", "queries"), ("fold1", "fold2")]
+)
+def test_parts_of_any_name_are_refused(tmp_path, parts):
+    with pytest.raises(ValueError, match="named like parts"):
+        read_samples(write_images(tmp_path, [f"{part}/cat" for part in parts], 1), split="train")
+
+
+def test_a_tables_parts_and_ids_are_no_samples_and_no_features(read):
+    table = pd.DataFrame(ROWS, columns=["u", "v"]).assign(sku=[9, 3, 7, 1], label=list("abab"))
+    table["Usage"] = ["Training", "Training", "PublicTest", "dev"]
+    assert read(table.to_csv(index=False), split="train").features.tolist() == ROWS[:2]
+
+
+@pytest.mark.parametrize("labels", [["(0, 10]", "[10, 20)", "(1)", "A-"], ["1_11", "11_1", "-1", "-2"]])
+def test_ordinary_labels_stay(read, labels):
+    assert read(labelled(labels)).labels == labels
+
+
+@pytest.mark.parametrize("pair", [("a;b", "b;a"), ("[a b]", "[b a]"), ("top-up", "top up")])
+def test_one_class_in_two_spellings_is_refused(read, pair):
+    with pytest.raises(ValueError, match="--exact-labels"):
+        read(labelled([*pair, *pair]))

@@ -200,11 +200,12 @@ def test_data_in_memory(x):
 
 def test_texts_and_mistakes_in_memory():
     assert samples_in_memory((pd.Series(TEXTS), torch.arange(4.0))).names == TEXTS
+    assert samples_in_memory((NUMBERS.assign(id=range(4)), LABELS)).columns.features == ("u", "v")
     for pair, message in [
         ((ROWS, ["a", None, "a", "b"]), "label 1 of y is None"),
         ((ROWS, [0, 1]), "each of the 4 rows"),
         (([[1, 2], [3]], [0, 1]), "differ in length"),
-        ((NUMBERS, LABELS), "rows of numbers"),
+        ((NUMBERS.rename(columns={"label": "sex"}), LABELS), "rows of numbers"),
         ((["a.png", "b.png"], [0, 1]), "a.png does not exist"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -10,7 +10,7 @@ import pytest
 import quotorch as qt
 from quotorch._files import replacing
 from quotorch.search import Index
-from tests.data_sets import refusal, report_of
+from tests.data_sets import picture, refusal, report_of
 from tests.search.catalogue import draw, train
 
 pytestmark = pytest.mark.usefixtures("_offline_in_a_scratch_folder")
@@ -111,3 +111,29 @@ def test_a_query_with_a_mark_for_missing_data_is_refused(catalogue):
     with pytest.raises(ValueError, match="-9999 in column 5"):
         Index(catalogue.run, catalogue.file).search(query)
     assert len(Index(catalogue.run, catalogue.file, keep_extremes=True).search(query)) == 1
+
+
+def test_another_folders_image_of_the_same_name_is_another_item(run):
+    for folder, kind in (("jan", 0), ("feb", 1), ("moved", 0)):
+        Path(folder).mkdir()
+        picture(kind, 0).save(f"{folder}/0.png")
+    report_of("embed", run, "jan")
+    assert "would lose" in refusal("embed", run, "feb")
+    assert report_of("embed", run, "moved")["samples"] == 1
+
+
+def test_an_array_that_a_user_added_is_not_dropped(catalogue):
+    report_of("embed", catalogue.run, catalogue.file)
+    np.savez("mine.npz", prices=np.arange(480), **np.load("embeddings.npz"))
+    assert "'prices'" in refusal("embed", catalogue.run, "--out", "mine.npz", "--remove", "sku-0")
+
+
+def test_a_named_column_excuses_no_other_kind_of_id(catalogue):
+    Index(catalogue.run, table(catalogue, slice(2), seller_id=[0, 1]), id_column="seller_id").save(
+        "sellers.npz"
+    )
+    index = Index(catalogue.run, table(catalogue, slice(9), product_id=range(9)), id_column="product_id")
+    with pytest.raises(ValueError, match="'seller_id'"):
+        index.add("sellers.npz")
+    index.save("index.npz")
+    assert Index(catalogue.run, "index.npz").add(table(catalogue, slice(2), product_id=[8, 9])) == 1
