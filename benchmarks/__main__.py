@@ -3,7 +3,7 @@
 import click
 import torch
 
-from benchmarks import clients, growth, solvers, steps, timing, waiting
+from benchmarks import clients, growth, kernels, solvers, steps, timing, waiting
 from benchmarks.chart import save_chart
 
 SUITES = {
@@ -14,6 +14,7 @@ SUITES = {
             steps.mixed,
             steps.many,
             steps.quotient,
+            kernels.kernels,
             clients.triplets,
             clients.retrieval,
             clients.search,

@@ -16,9 +16,9 @@ from scipy.linalg import hadamard
 from torch.nn.functional import cross_entropy, normalize
 from torchvision.datasets import MNIST
 
-from quotorch._machine import choose_machine
+from quotorch._torch.machine import choose_machine
 from quotorch.data import read_samples
-from quotorch.manifolds import _mixed
+from quotorch.manifolds import _kernels
 from quotorch.models.backbones import build_backbone
 from quotorch.models.features import features_of
 
@@ -102,7 +102,7 @@ def features(data):
 @click.argument("table", type=click.Choice(["training", "drift", "features"]))
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 def main(table, data):
-    _mixed.has_fast_bfloat16 = lambda: True
+    _kernels.has_fast_bfloat16 = lambda: True
     {"training": training, "drift": drift, "features": features}[table](data)
 
 

@@ -12,7 +12,7 @@ import click
 from torch.nn.functional import normalize
 
 import quotorch as qt
-from quotorch._machine import choose_machine
+from quotorch._torch.machine import choose_machine
 from quotorch.data import read_samples
 from quotorch.models.features import features_of
 from quotorch.search.embedding import embed_features, features_for

@@ -11,7 +11,7 @@ import geotorch
 import torch
 
 from benchmarks.timing import median_seconds, print_rows
-from quotorch._device import has_fast_bfloat16
+from quotorch._torch.devices import has_fast_bfloat16
 
 SIZES = [(784, 20), (1024, 128), (2048, 512), (768, 768)]
 SETTINGS = {"lr": 0.01, "momentum": 0.9}

@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from quotorch._old_formats import register_moved_modules
+from quotorch._util.old_formats import register_moved_modules
+from quotorch.nn._huggingface.patches import wrap_libraries
 
 if TYPE_CHECKING:
     from quotorch import evaluation, losses, manifolds, nn, optim, samplers, search, verify
@@ -47,3 +48,4 @@ def __dir__() -> list[str]:
 
 
 register_moved_modules()
+wrap_libraries()

@@ -18,8 +18,9 @@ def arguments(function):
 
 
 def implements_an_interface(cls, name, function):
-    """Whether torch or geoopt has this method with the same arguments, and so documents it."""
-    theirs = [vars(base)[name] for base in cls.__mro__ if not is_ours(base) and name in vars(base)]
+    """Whether torch, geoopt or a base of ours has this method with the same arguments, and documents it."""
+    inherited = [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
+    theirs = [one for one in inherited if not is_ours(one) or (one.__doc__ and not function.__doc__)]
     return any(callable(one) and set(arguments(function)) <= set(arguments(one)) for one in theirs)
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import quotorch as qt
-from quotorch._old_formats import MOVED
+from quotorch._util.old_formats import MOVED
 from tests.data_sets import QUICK
 
 
@@ -83,3 +83,39 @@ def test_a_model_that_was_pickled_under_the_old_paths_loads(features):
     old = pickle.dumps(model, protocol=2).replace(b"quotorch.models.embedder", b"quotorch.training.model")
     assert b"quotorch.training.model\nEmbedder" in old
     assert torch.equal(pickle.loads(old).embed(inputs), model.embed(inputs))
+
+
+def test_every_public_class_is_pickled_under_its_public_name():
+    for package in (
+        qt,
+        qt.evaluation,
+        qt.losses,
+        qt.manifolds,
+        qt.nn,
+        qt.optim,
+        qt.samplers,
+        qt.search,
+        qt.verify,
+    ):
+        classes = [getattr(package, name) for name in package.__all__]
+        assert {one.__module__ for one in classes if isinstance(one, type)} == {package.__name__}
+
+
+@pytest.mark.slow
+def test_no_module_is_hooked_before_a_constraint_and_a_library_may_come_later(tmp_path):
+    script = f"""
+import warnings, torch, quotorch as qt
+from torch.nn.modules import module
+qt.nn.constrain, qt.optim
+assert not module._global_module_registration_hooks and not module._global_parameter_registration_hooks
+layer = qt.nn.QuotientLinear(8, 2)
+warnings.simplefilter("ignore")
+from tests.nn.tiny_models import tiny
+from transformers.utils import logging
+logging.disable_progress_bar()
+model = tiny("bert")
+model.classifier = layer
+model.save_pretrained({str(tmp_path)!r})
+print(list(type(model.config).from_pretrained({str(tmp_path)!r}).quotorch["weights"]))
+"""
+    assert printed(script) == "['classifier.weight']"

@@ -5,7 +5,7 @@ import pytest
 import torch
 from sklearn.datasets import load_breast_cancer
 
-from quotorch._magnitudes import check_magnitudes, range_of, unit_length
+from quotorch._util.magnitudes import check_magnitudes, range_of, unit_length
 
 
 @pytest.mark.parametrize("mark", [-999, -9999, 65535])

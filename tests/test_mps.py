@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import quotorch as qt
+from quotorch._geometry.steps import step_at
 from quotorch.manifolds import Grassmann, Quotient, SpecialOrthogonal, Stiefel
-from quotorch.optim._stepper import stepper_at
 from tests.helpers import close
 
 LACKING = {"linalg_qr", "linalg_svd", "linalg_svdvals", "linalg_eigh", "linalg_matrix_exp", "matrix_exp"}
@@ -44,16 +44,15 @@ def test_a_default_step_needs_nothing_that_mps_lacks(manifold):
     x, gradient = manifold.random(9, 4).data.as_subclass(torch.Tensor), torch.randn(9, 4)
     points = [x.clone(), x.clone().as_subclass(OnMPS)]
     for point in points:
-        stepper = stepper_at(manifold, point, projected=False)
-        stepper.move_(stepper.project_(stepper.gradient(gradient.clone().as_subclass(type(point)))), -0.1)
+        step = step_at(manifold, point)
+        step.retract_(step.project_(step.gradient(gradient.clone().as_subclass(type(point)))), -0.1)
     close(points[1].cpu(), points[0])
 
 
-def test_the_projected_gradient_is_refused_with_the_remedy():
-    x = Quotient().random(9, 4).data.as_subclass(OnMPS)
-    stepper = stepper_at(Quotient(), x, projected=True)
-    with pytest.raises(NotImplementedError, match="use the default"):
-        stepper.project_(stepper.gradient(torch.ones_like(x), projected=True))
+def test_the_quotient_projects_on_the_cpu():
+    x, u = Quotient().random(9, 4).data.as_subclass(torch.Tensor), torch.randn(9, 4)
+    step = step_at(Quotient(), x.as_subclass(OnMPS), projects=True)
+    close(step.project_(u.clone().as_subclass(OnMPS)).cpu(), Quotient().proju(x, u))
 
 
 def test_the_scores_are_found_on_the_cpu():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import quotorch as qt
-from quotorch import _device, _products
+from quotorch._torch import devices, products
 from tests.helpers import close, drift
 
 LAYOUTS = {
@@ -22,8 +22,8 @@ def convolving(monkeypatch):
     calls = []
 
     def switch():
-        monkeypatch.setattr(_products, "convolutions_are_faster", lambda _: not calls.append(None))
-        monkeypatch.setattr(_products, "_LEAST_WORK", 0)
+        monkeypatch.setattr(products, "convolutions_are_faster", lambda _: not calls.append(None))
+        monkeypatch.setattr(products, "_LEAST_WORK", 0)
         return calls
 
     return switch
@@ -33,7 +33,7 @@ def convolving(monkeypatch):
 @pytest.mark.parametrize("right", LAYOUTS)
 def test_it_is_the_product_in_any_layout(left, right):
     a, b = torch.randn(150, 170), torch.randn(170, 130)
-    close(_products.convolved(LAYOUTS[left](a), LAYOUTS[right](b)), a.double() @ b.double(), 1e-6)
+    close(products.convolved(LAYOUTS[left](a), LAYOUTS[right](b)), a.double() @ b.double(), 1e-6)
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns"])
@@ -65,12 +65,12 @@ def test_scores_are_the_same(convolving):
 
 
 def test_rounded_convolutions_are_not_used(monkeypatch):
-    monkeypatch.setattr(_device, "_cpu_abilities", lambda: {"cpu_name": "AMD EPYC", "avx512_f": True})
+    monkeypatch.setattr(devices, "_cpu_abilities", lambda: {"cpu_name": "AMD EPYC", "avx512_f": True})
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    assert _device.convolutions_are_faster(torch.ones(1)) == torch.backends.mkl.is_available()
+    assert devices.convolutions_are_faster(torch.ones(1)) == torch.backends.mkl.is_available()
     convolutions = torch.backends.mkldnn.conv
     before, convolutions.fp32_precision = convolutions.fp32_precision, "bf16"
     try:
-        assert not _device.convolutions_are_faster(torch.ones(1))
+        assert not devices.convolutions_are_faster(torch.ones(1))
     finally:
         convolutions.fp32_precision = before

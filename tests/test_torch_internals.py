@@ -1,4 +1,4 @@
-"""Each private name of torch that quotorch relies on still does what `_torch_internals.py` expects of it."""
+"""Each private name of torch that quotorch relies on still does what `_torch/internals.py` expects of it."""
 
 import ast
 import re
@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import quotorch
-from quotorch import _torch_internals as internals
+from quotorch._torch import internals
 
 PACKAGE = Path(quotorch.__file__).parent
 INTERNALS = Path(internals.__file__)

@@ -14,7 +14,7 @@ from sklearn.preprocessing import normalize
 
 import quotorch as qt
 from quotorch.metric import projection
-from quotorch.metric.choosing import USUAL_ITERATIONS
+from quotorch.metric.selection import USUAL_ITERATIONS
 from quotorch.metric.splits import some_rows, split
 
 _NCA_ROWS = 10_003  # all of banking77. Its memory grows with the square of this.

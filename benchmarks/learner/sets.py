@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import quotorch as qt
-from quotorch._machine import choose_machine
+from quotorch._torch.machine import choose_machine
 from quotorch.data import read_samples
 from quotorch.demos.data import mnist
 from quotorch.models.backbones import build_backbone

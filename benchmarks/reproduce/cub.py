@@ -9,7 +9,7 @@ from torch import nn
 
 import quotorch as qt
 from benchmarks.reproduce.protocol import HEADS, Knob, Study, or_if_diverged
-from quotorch._machine import choose_machine
+from quotorch._torch.machine import choose_machine
 from quotorch.data import Samples, read_samples
 from quotorch.data.holdout import hold_out
 from quotorch.models.backbones import build_backbone

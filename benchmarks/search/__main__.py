@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import normalize
 
 import quotorch as qt
-from quotorch._machine import choose_machine
+from quotorch._torch.machine import choose_machine
 from quotorch.data import read_samples
 from quotorch.models.backbones import build_backbone
 from quotorch.models.features import features_of

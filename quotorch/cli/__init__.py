@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from quotorch import __version__
-from quotorch._errors import UserError
-from quotorch._table import printable
+from quotorch._util.errors import UserError
+from quotorch._util.table import printable
 from quotorch.cli.audit import audit
 from quotorch.cli.classify import classify
 from quotorch.cli.demo import demo
@@ -57,7 +57,7 @@ class _Commands(click.Group):
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    from quotorch._progress import Bar  # it prints around the progress bars
+    from quotorch._util.progress import Bar  # it prints around the progress bars
 
     if is_first_rank():
         Bar.write(f"Warning: {_one_line(message)}", file=sys.stderr)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from quotorch._table import format_table
+from quotorch._util.table import format_table
 from quotorch.cli import options as shared
 from quotorch.cli.options import PATH
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from quotorch._table import format_table
+from quotorch._util.table import format_table
 from quotorch.cli import options as shared
 from quotorch.cli.options import COUNT, PATH
 
@@ -58,13 +58,13 @@ def classify(
     from quotorch.search.index import Index
 
     index = Index(run, gallery, progress=not quiet, **options)
-    asked = shared.as_queries(queries, sentences=sentences, is_text=index._opened.is_text)
+    asked = shared.as_queries(queries, sentences=sentences, is_text=index._loaded.is_text)
     results = [
         one
         for query in asked
         for one in index.classify(query, accept=accept, calibration=calibration, k=count)
     ]
-    index._opened.check_columns_were_used()
+    index._loaded.check_columns_were_used()
     if as_json:
         shared.echo_json({"results": results})
         return

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from quotorch._errors import UserError
-from quotorch._table import format_table
+from quotorch._util.errors import UserError
+from quotorch._util.table import format_table
 from quotorch.cli.options import (
     Unranged,
     check_picture,

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.cli import options as shared
 from quotorch.cli.options import PATH
 
@@ -72,7 +72,7 @@ def embed(
         if not overwrite:
             check_is_vacant_or_index(out)  # now, and not after the work
         index = Index(run, data, progress=not quiet, **options)
-        index._opened.check_columns_were_used()
+        index._loaded.check_columns_were_used()
         index.save(out, overwrite=overwrite)
     count, dim = index.embeddings.shape
     if as_json:

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from quotorch._errors import UserError
-from quotorch._table import format_table
+from quotorch._util.errors import UserError
+from quotorch._util.table import format_table
 from quotorch.cli import options as shared
 from quotorch.cli.options import COUNT, PATH
 from quotorch.training.options import flag

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from quotorch._files import check_replaceable, write_bytes
+from quotorch._util.files import check_replaceable, write_bytes
 from quotorch.cli import options as shared
 from quotorch.cli.options import PATH
 

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import click
 
-from quotorch._errors import UserError
-from quotorch._files import PICTURE_MARK, check_replaceable
-from quotorch._table import printable
+from quotorch._util.errors import UserError
+from quotorch._util.files import PICTURE_MARK, check_replaceable
+from quotorch._util.table import printable
 from quotorch.training.options import TABLES, flag
 from quotorch.training.settings import OPTIONS, kind_of
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from quotorch._table import format_table
+from quotorch._util.table import format_table
 from quotorch.cli import options as shared
 from quotorch.cli.options import COUNT, PATH
 
@@ -44,9 +44,9 @@ def search(
     if picture is not None:
         shared.check_picture("--picture", picture)
     index = Index(run, gallery, progress=not quiet, **options)
-    asked = shared.as_queries(queries, sentences=sentences, is_text=index._opened.is_text)
+    asked = shared.as_queries(queries, sentences=sentences, is_text=index._loaded.is_text)
     results = [result for query in asked for result in index.search(query, k=count)]
-    index._opened.check_columns_were_used()
+    index._loaded.check_columns_were_used()
     if picture is not None:
         index._draw(results, picture)
     if as_json:

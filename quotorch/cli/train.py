@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.cli import options as shared
 from quotorch.cli.options import MACHINE_TOPIC, PATH, Command, topic_option
 from quotorch.training.options import COMMON, TOPICS, flag

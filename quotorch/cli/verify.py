@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.cli.options import Unranged, check_picture, echo_json, json_option, quiet_option
 
 _SHAPE = (20, 4)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from quotorch._arrays import as_tensor
-from quotorch._errors import UserError
+from quotorch._util.arrays import as_tensor
+from quotorch._util.errors import UserError
 from quotorch.data.samples import Samples, tidy
 
 _FEATURES = ("features", "embeddings", "x", "data", "arr_0")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from quotorch._machine import Machine
+from quotorch._torch.machine import Machine
 from quotorch.data.images import Preprocessing, redrawn
 
 Request = tuple[list[int], Sequence[int]]  # a batch's rows, and the seed of its augmentation

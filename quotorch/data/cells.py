@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 
 Row = tuple[int, list[str]]  # its first line, and its cells
 HEAD_ROWS = 200  # from which the kind of a table and of its columns is told

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.cells import key_of
 from quotorch.data.samples import PART_WORD, PARTS, Columns, is_image_name, some_of
 

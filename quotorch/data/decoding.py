@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.image_bytes import without_metadata
 from quotorch.data.levels import in_8_bits, white_of
 
@@ -43,7 +43,7 @@ def _decoded_or_stripped(path: str, least: int) -> Image.Image:
         raise
 
 
-def _opened(source: str | IO[bytes]) -> ImageFile.ImageFile:
+def _loaded(source: str | IO[bytes]) -> ImageFile.ImageFile:
     image = Image.open(source, formats=_FORMATS)
     if image.tile and (image.tile[0].codec_name, image.tile[0].args) == ("ppm", ("RGB", 65535)):
         image.tile = [image.tile[0]._replace(codec_name="raw", args="RGB;16B")]  # unrounded, as of a PNG
@@ -51,7 +51,7 @@ def _opened(source: str | IO[bytes]) -> ImageFile.ImageFile:
 
 
 def _decoded(source: str | IO[bytes], least: int) -> Image.Image:
-    with _opened(source) as image:
+    with _loaded(source) as image:
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError
         image.draft(None, (least, least))
@@ -107,7 +107,7 @@ def _deep_colours(image: Image.Image, source: str | IO[bytes] | None) -> tuple[I
 def _low_bytes(source: str | IO[bytes]) -> np.ndarray | None:
     """Pillow gives these if it is told that the file has the other byte order."""
     other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-    with _opened(source) as image:
+    with _loaded(source) as image:
         if getattr(image, "tag_v2", {}).get(ExifTags.Base.PlanarConfiguration) == 2:
             return None
         for place, tile in enumerate(image.tile):

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.labels import AS_WRITTEN
 from quotorch.data.notes import relative_id
 from quotorch.data.published import check_folder_labels, innermost

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.cells import HEAD_ROWS
 from quotorch.data.columns import ID_HEADERS, Head, choose_columns, note_columns
 from quotorch.data.samples import GUESSED, Columns

@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from itertools import takewhile
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.samples import Samples, some_of
 
 

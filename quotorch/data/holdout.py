@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.samples import Samples, some_of
 
 _MANY_CLASSES = 25

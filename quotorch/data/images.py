@@ -12,8 +12,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from quotorch._errors import UserError
-from quotorch._progress import Bar
+from quotorch._util.errors import UserError
+from quotorch._util.progress import Bar
 from quotorch.data.decoding import DOUBT, open_image
 from quotorch.data.samples import some_of
 

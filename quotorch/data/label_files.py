@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.arrays import as_texts, load_npy
 from quotorch.data.cells import key_of, rows_of
 from quotorch.data.columns import LABEL_HEADERS, choose_label, note_columns

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 
 AS_WRITTEN = "--exact-labels (in Python, exact_labels=True)"
 _WHOLE_FLOAT = re.compile(r"(-?(?:0|[1-9][0-9]*))(?:\.0+|,0)")

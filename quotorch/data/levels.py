@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 
 _OVERSHOOT = 1.25  # resampling takes floats a little past white
 _NEARLY_BLACK = 16  # of 255

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quotorch._arrays import stacked
-from quotorch._errors import UserError
+from quotorch._util.arrays import stacked
+from quotorch._util.errors import UserError
 from quotorch.data.arrays import as_features, as_texts
 from quotorch.data.frames import Frame, column_names
 from quotorch.data.samples import GUESSED, Columns, Samples, is_image_name, tidy

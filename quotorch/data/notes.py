@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.cells import key_of
 from quotorch.data.samples import PARTS, Samples, tidy
 

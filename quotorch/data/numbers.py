@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.columns import TRUTHS, Head, entries_of, is_number
 from quotorch.data.samples import Columns
 from quotorch.data.sheets import as_text

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.notes import relative_id
 from quotorch.data.samples import Samples
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.arrays import as_features, load_npy, read_arrays
 from quotorch.data.folders import read_folder
 from quotorch.data.label_files import read_label_file

@@ -12,8 +12,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from quotorch._errors import UserError
-from quotorch._labels import encode_labels, in_numeric_order
+from quotorch._util.errors import UserError
+from quotorch._util.labels import encode_labels, in_numeric_order
 from quotorch.data.labels import checked_labels, checked_names
 
 IMAGE_SUFFIXES = tuple(

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.cells import HEAD_ROWS, Row, key_of, rows_of
 from quotorch.data.columns import LABEL_HEADERS, PATH_HEADERS, TEXT_HEADERS, Head, is_number, is_vector
 from quotorch.data.samples import is_image_name

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.cells import key_of
 from quotorch.data.columns import ID_HEADERS, choose_columns, note_columns
 from quotorch.data.labels import checked_labels, checked_names

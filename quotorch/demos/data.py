@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from sklearn.manifold import TSNE
 from torch import Tensor
 
-from quotorch._files import save_figure
+from quotorch._util.files import save_figure
 
 _MOST_POINTS = 2000
 

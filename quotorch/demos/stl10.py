@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from quotorch._errors import UserError
-from quotorch._labels import encode_labels
+from quotorch._util.errors import UserError
+from quotorch._util.labels import encode_labels
 from quotorch.data import read_samples
 from quotorch.data.folders import is_divided, is_of_images
 from quotorch.data.images import Preprocessing

@@ -1,5 +1,6 @@
 """Exact scores of an embedding under the Euclidean distance. All are fractions."""
 
+from quotorch._util.imports import publish
 from quotorch.evaluation._clustering import ClusteringScores, clustering
 from quotorch.evaluation._few_shot import FewShotScores, few_shot
 from quotorch.evaluation._retrieval import RetrievalScores, knn_error, retrieval
@@ -13,3 +14,4 @@ __all__ = [
     "knn_error",
     "retrieval",
 ]
+publish(__name__)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from quotorch._labels import Labels, encode_labels
+from quotorch._util.labels import Labels, encode_labels
 from quotorch.evaluation._inputs import Embeddings, checked_embeddings, warn_of_one_class
 
 

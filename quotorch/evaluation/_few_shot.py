@@ -8,9 +8,9 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from quotorch._checks import check_count
-from quotorch._labels import Labels, encode_labels
-from quotorch._precision import no_autocast
+from quotorch._torch.precision import no_autocast
+from quotorch._util.checks import check_count
+from quotorch._util.labels import Labels, encode_labels
 from quotorch.evaluation._inputs import Embeddings, checked_embeddings
 from quotorch.samplers import EpisodeSampler
 

@@ -5,9 +5,9 @@ import warnings
 import numpy as np
 from torch import Tensor
 
-from quotorch._arrays import as_tensor
-from quotorch._labels import Labels, encode_labels
-from quotorch._precision import off_mps, working_dtype
+from quotorch._torch.precision import off_mps, working_dtype
+from quotorch._util.arrays import as_tensor
+from quotorch._util.labels import Labels, encode_labels
 
 Embeddings = Tensor | np.ndarray
 

@@ -10,8 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from quotorch._precision import no_autocast
-from quotorch._progress import Bar
+from quotorch._torch.precision import no_autocast
+from quotorch._util.progress import Bar
 
 _QUERIES_AT_ONCE = 1024
 _BLOCK_SCORES = 2**19  # a block stays in the processor's cache

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quotorch._device import products_are_exact
-from quotorch._precision import no_autocast, widest
-from quotorch._products import convolved, convolving_pays
+from quotorch._torch.devices import products_are_exact
+from quotorch._torch.precision import no_autocast, widest
+from quotorch._torch.products import convolved, convolving_pays
 
 _CHUNK_ENTRIES = 6 * 2**20  # distances held at once. Under 32 MB, the allocator reuses their memory.
 _BLOCKS = 16

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quotorch._checks import check_count
-from quotorch._labels import Labels, encode_labels
+from quotorch._util.checks import check_count
+from quotorch._util.labels import Labels, encode_labels
 from quotorch.evaluation._inputs import Embeddings, checked_embeddings, warn_of_one_class
 from quotorch.evaluation._ranking import ranked_hits
 

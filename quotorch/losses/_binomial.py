@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from quotorch._checks import check_positive
-from quotorch._precision import no_autocast
+from quotorch._torch.precision import no_autocast
+from quotorch._util.checks import check_positive
 from quotorch.losses._pairs import checked_batch
 
 _NEGLIGIBLE = 1e-6

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quotorch._checks import check_positive
-from quotorch._device import reads_are_free
-from quotorch._precision import no_autocast
+from quotorch._torch.devices import reads_are_free
+from quotorch._torch.precision import no_autocast
+from quotorch._util.checks import check_positive
 
 Distance = Callable[[Tensor, Tensor], Tensor]
 

@@ -6,8 +6,8 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from quotorch._checks import check_choice, check_positive
-from quotorch._precision import no_autocast
+from quotorch._torch.precision import no_autocast
+from quotorch._util.checks import check_choice, check_positive
 from quotorch.losses._pairs import centered, checked_batch, squared_distances
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from quotorch._checks import check_positive
-from quotorch._device import reads_are_free
-from quotorch._precision import working_dtype
+from quotorch._torch.devices import reads_are_free
+from quotorch._torch.precision import working_dtype
+from quotorch._util.checks import check_positive
 
 
 class LMNCLoss(torch.nn.Module):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from quotorch._checks import check_positive
-from quotorch._precision import no_autocast
+from quotorch._torch.precision import no_autocast
+from quotorch._util.checks import check_positive
 from quotorch.losses._pairs import centered, checked_batch, squared_distances
 
 # A neighbour e⁻⁵⁰ times as likely as the nearest changes no digit, and smaller weights

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from quotorch._precision import no_autocast
+from quotorch._torch.precision import no_autocast
 from quotorch.losses._pairs import checked_batch
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from quotorch._device import reads_are_free
-from quotorch._precision import working_dtype
+from quotorch._torch.devices import reads_are_free
+from quotorch._torch.precision import working_dtype
 
 
 def checked_batch(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, distributed
 
-from quotorch._checks import check_count, check_positive
+from quotorch._util.checks import check_count, check_positive
 
 
 class Plateau(torch.nn.Module):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from quotorch._device import reads_are_free
+from quotorch._torch.devices import reads_are_free
 
 # Unless it reads the size of the largest class, Prim's algorithm must take one step for each sample. Above
 # this many samples, waiting for that read on a GPU is quicker.

@@ -3,8 +3,8 @@
 import numpy as np
 from torch import Tensor
 
-from quotorch._device import reads_are_free
-from quotorch._torch_internals import function_transform_is_active
+from quotorch._torch.devices import reads_are_free
+from quotorch._torch.internals import function_transform_is_active
 
 _MOST_SAMPLES = 255  # so that a count fits a byte
 _MOST_COMPARISONS = 2**19

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quotorch._checks import check_choice, check_count, check_positive
-from quotorch._precision import no_autocast
-from quotorch._torch_internals import function_transform_is_active
+from quotorch._torch.internals import function_transform_is_active
+from quotorch._torch.precision import no_autocast
+from quotorch._util.checks import check_choice, check_count, check_positive
 from quotorch.losses._pairs import (
     centered,
     checked_batch,

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, distributed
 
-from quotorch._checks import check_count
-from quotorch._torch_internals import function_transform_is_active
+from quotorch._torch.internals import function_transform_is_active
+from quotorch._util.checks import check_count
 from quotorch.losses._centers import Centers, Distance
 from quotorch.losses._gathered import GatheredLoss
 from quotorch.losses._lmnc import check_options, checked_episode, nearest_center_loss

@@ -5,11 +5,11 @@ import warnings
 import torch
 from torch import Tensor
 
-from quotorch._precision import widest
-from quotorch.manifolds._linalg import identity_like
+from quotorch._torch.precision import widest
+from quotorch.manifolds._linalg import identity_like, is_differentiated
 
 # Past this condition number of G, float32 leaves its small eigenvalues fewer than four digits.
-FLOAT32_CONDITION = 1e3
+_FLOAT32_CONDITION = 1e3
 
 
 class Gram:
@@ -19,14 +19,14 @@ class Gram:
     changes nothing while L's condition number is below 1/√ε.
 
     Autograd treats V as a constant, because `eigh` has no derivative at repeated eigenvalues, which every
-    orthonormal L has. With `differentiable`, derivatives flow through VᵀGV instead.
+    orthonormal L has. Derivatives flow through VᵀGV instead.
     """
 
-    def __init__(self, x: Tensor, *, differentiable: bool) -> None:
+    def __init__(self, x: Tensor) -> None:
         point = x.detach()
         values, vectors = eigh_of_gram(point)
         limits = torch.finfo(x.dtype)
-        if not (values[..., 0] * FLOAT32_CONDITION > values[..., -1]).all():
+        if not (values[..., 0] * _FLOAT32_CONDITION > values[..., -1]).all():
             values, vectors = _eigh_by_svd(point) if x.dtype == torch.float64 else eigh_of_gram(widest(point))
             _warn_of_damping(values, limits.eps)
         scale = values[..., -1:].clamp_min(limits.tiny**0.5)
@@ -34,17 +34,14 @@ class Gram:
         self.scale = scale.to(x.dtype).unsqueeze(-2)
         self.vectors = vectors.to(x.dtype)
         self.diagonalized: Tensor | None = None
-        if differentiable:
+        if is_differentiated(x):
             turned = self.vectors.mT @ (x.mT @ x) @ self.vectors / self.scale
             self.diagonalized = identity_like(x) * self.values + (turned - turned.detach())
 
-    def power(self, exponent: int) -> Tensor:
-        """G for the exponent 1, or its inverse for −1."""
+    def inverse(self) -> Tensor:
         if self.diagonalized is None:
-            left = self.vectors * self.values**exponent
-        else:
-            left = self.vectors @ _power(self.diagonalized, exponent)
-        return left @ self.vectors.mT * self.scale**exponent
+            return self.vectors / self.values @ self.vectors.mT / self.scale
+        return self.vectors @ _power(self.diagonalized, -1) @ self.vectors.mT / self.scale
 
     def rotation(self, overlap: Tensor, exponent: int) -> Tensor:
         """The skew Λ that makes ξ + LΛ horizontal, given the overlap B = Lᵀξ and the metric's exponent a.

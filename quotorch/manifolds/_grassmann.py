@@ -10,10 +10,9 @@ import math
 import torch
 from torch import Tensor
 
-from quotorch._precision import in_working_precision, widest
+from quotorch._torch.precision import in_working_precision, widest
 from quotorch.manifolds._linalg import angles, polar_factor
-from quotorch.manifolds._orthonormal import Orthonormal, OrthonormalStepper
-from quotorch.manifolds._unchecked import exact_product
+from quotorch.manifolds._orthonormal import Orthonormal
 
 
 class Grassmann(Orthonormal):
@@ -68,35 +67,7 @@ class Grassmann(Orthonormal):
 
     @in_working_precision
     def blend(self, x: Tensor, y: Tensor, weight: float) -> Tensor:
-        """Average two subspaces, whichever bases they are given in.
-
-        Args:
-            x: A point.
-            y: Another point. It is turned into the basis of `x` first.
-            weight: The share of `y`, from 0 to 1.
-
-        Returns:
-            The point nearest to (1 − weight)·x + weight·y.
-        """
         return super().blend(x, y @ polar_factor(y.mH @ x), weight)
-
-    def _exact_stepper(self, x: Tensor) -> OrthonormalStepper:
-        return _GrassmannStepper(x)
 
     def _not_tangent(self, overlap: Tensor) -> Tensor:
         return overlap
-
-
-class _GrassmannStepper(OrthonormalStepper):
-    turns_vectors = True
-
-    def normal_part(self, overlap: Tensor) -> tuple[Tensor, float]:
-        return overlap, 1.0
-
-    def move_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
-        before = self.x.clone() if carried else self.x
-        super().move_(direction, length)
-        if carried:  # QR turns the basis a little, and momentum must turn with it
-            turn = exact_product(before.mH, self.x)
-            for vector in carried:
-                vector.copy_(exact_product(vector, turn))

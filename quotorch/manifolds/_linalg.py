@@ -3,59 +3,27 @@
 import torch
 from torch import Tensor
 
-from quotorch._products import convolved, convolving_pays
-from quotorch._torch_internals import forward_mode_is_active
-
-# BLAS may add up a long, thin product term by term, and so lose digits. Longer sums are split into parts.
-_LONGEST_SUM = 8192
+from quotorch._torch.internals import forward_mode_is_active
 
 
 def sym(a: Tensor) -> Tensor:
-    return (a + a.mH) / 2
+    return a.lerp(a.mH, 0.5)
 
 
 def identity_like(a: Tensor) -> Tensor:
     return torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
 
 
-def add_product_(target: Tensor, left: Tensor, right: Tensor, *, alpha: float = 1.0) -> Tensor:
-    """target += alpha · left @ right, with no temporary where BLAS can accumulate."""
-    if target.dim() == 2 and not convolving_pays(left, right):
-        return target.addmm_(left, right, alpha=alpha)
-    return target.add_(product(left, right), alpha=alpha)
+def q_factor(y: Tensor) -> Tensor:
+    """The Q of y = QR, where R's diagonal is positive."""
+    q, r = torch.linalg.qr(y)
+    return torch.where(r.diagonal(dim1=-2, dim2=-1).real.unsqueeze(-2) < 0, -q, q)  # R's diagonal is real
 
 
-def write_product_(target: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    if target.dim() == 2 and not convolving_pays(left, right):
-        return target.addmm_(left, right, beta=0)
-    return target.copy_(product(left, right))
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right, for equal batch shapes. `mm` has less overhead than `@`."""
-    if left.dim() != 2:
-        return left @ right
-    return convolved(left, right) if convolving_pays(left, right) else torch.mm(left, right)
-
-
-def times(u: Tensor, square: Tensor) -> Tensor:
-    """u @ square, with the result in u's memory layout.
-
-    Layers store their weights transposed, and operations on mixed layouts are slow.
-    """
-    return product(square.mT, u.mT).mT if u.stride(-2) == 1 else product(u, square)
-
-
-def gram_of(y: Tensor) -> Tensor:
-    if y.shape[-2] <= _LONGEST_SUM:
-        return product(y.mH, y)
-    return torch.stack([rows.mH @ rows for rows in y.split(_LONGEST_SUM, -2)]).sum(0)
-
-
-def inverse_cholesky_factor(gram: Tensor, identity: Tensor) -> tuple[Tensor, Tensor]:
+def inverse_cholesky_factor(gram: Tensor) -> tuple[Tensor, Tensor]:
     """The R⁻¹ of gram = RᴴR, and a code that is zero where the factorization succeeded."""
     r, failed = torch.linalg.cholesky_ex(gram, upper=True)
-    return torch.linalg.solve_triangular(r, identity, upper=True, left=False), failed
+    return torch.linalg.solve_triangular(r, identity_like(gram), upper=True, left=False), failed
 
 
 def determinant_sign(a: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """What the manifolds of tall full-rank matrices have in common."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import geoopt
@@ -9,17 +9,12 @@ import torch
 from geoopt.utils import size2shape
 from torch import Tensor
 
-from quotorch._precision import off_mps, widest, working_dtype
-from quotorch.manifolds._qr import householder_q
+from quotorch._geometry.manifold import Manifold, Verdict
+from quotorch._torch.precision import off_mps, widest, working_dtype
+from quotorch.manifolds._linalg import q_factor
 
-Verdict = tuple[bool, str | None]
 
-
-class TallMatrices(geoopt.Manifold):
-    ndim = 2
-    reversible = False
-    _takes_complex = False
-
+class TallMatrices(Manifold):
     def random(
         self,
         *size: Any,
@@ -48,28 +43,17 @@ class TallMatrices(geoopt.Manifold):
             self._from_noise(off_mps(noise)).to(noise.device, dtype).contiguous(), manifold=self
         )
 
-    def likeness(self) -> Hashable:
-        """Tell the optimizers which points they may stack, and step as one batch.
-
-        Returns:
-            A key that is equal for equal manifolds. It is None for a subclass of your own, which may have
-                more state.
-        """
-        return (self.name, self.extra_repr()) if type(self).__module__.startswith("quotorch.") else None
-
     def _from_noise(self, noise: Tensor) -> Tensor:
-        return householder_q(noise)
+        return q_factor(noise)
 
     def _takes(self, dtype: torch.dtype) -> bool:
         complex_ = dtype in (torch.complex64, torch.complex128)
-        return dtype.is_floating_point or (complex_ and self._takes_complex)
+        return dtype.is_floating_point or (complex_ and self.takes_complex)
 
     def _dtype_remedy(self) -> str:
-        if self._takes_complex:
+        if self.takes_complex:
             return "use a floating-point type, complex64 or complex128"
-        return (
-            f"{self.name} needs a real floating-point type, and only Stiefel and Grassmann take complex ones"
-        )
+        return f"{self.name} needs a real floating-point type: only Stiefel and Grassmann take complex ones"
 
     def _check_shape(self, shape: Sequence[int], name: str) -> Verdict:
         if len(shape) < 2 or 0 in shape:

@@ -11,11 +11,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quotorch._device import reads_are_free
-from quotorch._precision import in_working_precision, off_mps, widest
+from quotorch._geometry.manifold import Verdict
+from quotorch._torch.precision import in_working_precision, off_mps, widest
 from quotorch.manifolds._linalg import angles, determinant_sign, identity_like, polar_factor
-from quotorch.manifolds._matrix import Verdict
-from quotorch.manifolds._orthonormal import Orthonormal, OrthonormalStepper
+from quotorch.manifolds._orthonormal import Orthonormal
 
 # Square roots to take. They leave angles under π/32, where 8 terms of arcsine's series are exact in float64.
 _HALVINGS = 5
@@ -32,7 +31,7 @@ class SpecialOrthogonal(Orthonormal):
     """
 
     name = "SpecialOrthogonal"
-    _takes_complex = False
+    takes_complex = False
 
     @in_working_precision
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
@@ -69,8 +68,8 @@ class SpecialOrthogonal(Orthonormal):
         halves = angles(x - y, x + y)  # their singular values are 2·sin(θ/2) and 2·cos(θ/2)
         return 2 * torch.linalg.vector_norm(halves.unsqueeze(-1), dim=(-2, -1), keepdim=keepdim)
 
-    def _exact_stepper(self, x: Tensor) -> OrthonormalStepper:
-        return _RotationStepper(x)
+    def _is_reflection(self, x: Tensor) -> bool:
+        return bool((orientation(widest(off_mps(x))) < 0).any())
 
     def _from_noise(self, noise: Tensor) -> Tensor:
         return _oriented(super()._from_noise(noise))
@@ -85,24 +84,14 @@ class SpecialOrthogonal(Orthonormal):
 
     def _check_point_on_manifold(self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5) -> Verdict:
         ok, reason = super()._check_point_on_manifold(x, atol=atol, rtol=rtol)
-        if ok and (_orientation(widest(off_mps(x))) < 0).any():
+        if ok and self._is_reflection(x):
             return False, "`x` has determinant −1, so it is a reflection: change the sign of one column"
         return ok, reason
 
 
-def _orientation(q: Tensor) -> Tensor:
+def orientation(q: Tensor) -> Tensor:
     return determinant_sign(q.detach())[..., None, None]
 
 
 def _oriented(q: Tensor) -> Tensor:
-    return torch.cat([q[..., :-1], q[..., -1:] * _orientation(q)], -1)
-
-
-class _RotationStepper(OrthonormalStepper):
-    def move_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
-        super().move_(direction, length)
-        # An exact step keeps the determinant's sign. The sign can still be wrong if the weight was
-        # overwritten, or if the step was so long that x was lost to rounding.
-        # A GPU's step is never that long, and there this factorization would double its time.
-        if reads_are_free(self.x):
-            self.x[..., -1:].mul_(_orientation(self.x))
+    return torch.cat([q[..., :-1], q[..., -1:] * orientation(q)], -1)

@@ -8,11 +8,9 @@ Edelman et al. (1998) for geodesics. Distance and logarithm have no closed form.
 import torch
 from torch import Tensor
 
-from quotorch._checks import check_choice
-from quotorch._precision import in_working_precision
+from quotorch._util.checks import check_choice
 from quotorch.manifolds._linalg import identity_like, inverse_of, polar_factor
-from quotorch.manifolds._orthonormal import Orthonormal, OrthonormalStepper
-from quotorch.manifolds._qr import q_factor
+from quotorch.manifolds._orthonormal import Orthonormal
 
 
 class Stiefel(Orthonormal):
@@ -38,14 +36,6 @@ class Stiefel(Orthonormal):
             raise ValueError(f"precision='mixed' needs the retraction 'qr', and not {retraction!r}")
         self.retraction = retraction
 
-    @in_working_precision
-    def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        self._assert_check_shape(x.shape, "x")
-        if self.retraction == "qr":
-            return q_factor(x + u)
-        # The closing QR changes nothing in exact arithmetic, and keeps rounding from piling up.
-        return q_factor(_CURVES[self.retraction](x, u))
-
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         """Raises `NotImplementedError`, as the distance has no closed form."""
         raise NotImplementedError("Stiefel has no exact distance: ‖x − y‖ is a lower bound on it")
@@ -54,15 +44,14 @@ class Stiefel(Orthonormal):
         """Raises `NotImplementedError`, as the logarithm has no closed form."""
         raise NotImplementedError("Stiefel has no exact logarithm: proju(x, y − x) is one to first order")
 
-    def _exact_stepper(self, x: Tensor) -> OrthonormalStepper:
-        return OrthonormalStepper(x) if self.retraction == "qr" else _CurveStepper(x, self.retraction)
-
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [f"retraction={self.retraction!r}", super().extra_repr()]))
 
-
-def _polar(x: Tensor, u: Tensor) -> Tensor:
-    return polar_factor(x + u)
+    def _curve(self, x: Tensor, u: Tensor) -> Tensor:
+        """After these two, the QR changes nothing in exact arithmetic, and keeps rounding from piling up."""
+        if self.retraction == "polar":
+            return polar_factor(x + u)
+        return _cayley(x, u) if self.retraction == "cayley" else x + u
 
 
 def _cayley(x: Tensor, u: Tensor) -> Tensor:
@@ -77,15 +66,3 @@ def _cayley(x: Tensor, u: Tensor) -> Tensor:
     guard = 1 + 4 * torch.finfo(a.dtype).eps * identity
     core = identity - (a - a.mH) / 4 + normal.mH @ normal / 4 * guard
     return (2 * x + normal) @ inverse_of(core) - x
-
-
-_CURVES = {"polar": _polar, "cayley": _cayley}
-
-
-class _CurveStepper(OrthonormalStepper):
-    def __init__(self, x: Tensor, retraction: str) -> None:
-        super().__init__(x)
-        self.curve = _CURVES[retraction]
-
-    def _before_qr(self, direction: Tensor, length: float) -> Tensor:
-        return self.curve(self.x, direction * length)

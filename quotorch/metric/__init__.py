@@ -1,3 +1,3 @@
 """`MetricLearner`: arrays in, a projection out. It knows no files."""
 
-from quotorch import _geoopt  # noqa: F401
+from quotorch import _geometry  # noqa: F401

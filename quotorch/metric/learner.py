@@ -13,16 +13,17 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from quotorch._arrays import as_tensor, stacked
-from quotorch._checks import check_count
-from quotorch._labels import in_numeric_order
-from quotorch._magnitudes import Range, check_magnitudes, range_of, unit_length
-from quotorch._old_formats import with_added_attributes
-from quotorch._precision import no_autocast
+from quotorch._torch.precision import no_autocast
+from quotorch._util.arrays import as_tensor, stacked
+from quotorch._util.checks import check_count
+from quotorch._util.imports import publish
+from quotorch._util.labels import in_numeric_order
+from quotorch._util.magnitudes import Range, check_magnitudes, range_of, unit_length
+from quotorch._util.old_formats import with_added_attributes
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
-from quotorch.metric.choosing import USUAL_ITERATIONS, Search
 from quotorch.metric.projection import Projection, ProjectionLayer, Recipe
+from quotorch.metric.selection import USUAL_ITERATIONS, Search
 from quotorch.metric.sentences import append_projection
 from quotorch.metric.splits import Split, split, without_copies
 
@@ -291,3 +292,6 @@ def _finite_tensor(features: np.ndarray) -> Tensor:
             f"{int((~x[row].isfinite()).nonzero()[0])}: remove those rows, or fill in the cells"
         )
     return x
+
+
+publish("quotorch", MetricLearner)

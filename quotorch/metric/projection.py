@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quotorch.manifolds import Quotient
 from quotorch.metric.neighbourhoods import Neighbourhoods
-from quotorch.metric.splits import deal
+from quotorch.metric.splits import into_chunks
 from quotorch.metric.whitening import Scatter
 from quotorch.optim import minimize
 
@@ -65,7 +65,7 @@ class Fitter:
         self, x: Tensor, codes: Tensor, rows: Tensor, *, width: int, seed: int, iterations: int
     ) -> None:
         self.codes, self.iterations = codes, iterations
-        dealt = deal(codes, rows, seed)
+        dealt = into_chunks(codes, rows, seed)
         self._chunk_rows = [chunk for chunk in dealt[:_MOST_CHUNKS] if len(chunk) > 1]
         self._scatter = functools.cache(
             lambda standardize: Scatter(x, codes, rows, standardize=standardize, width=width)

@@ -31,7 +31,7 @@ class _Shuffled:
         self.places = torch.arange(len(rows)) - (self.sizes.cumsum(0) - self.sizes)[self.classes]
 
 
-def deal(codes: Tensor, rows: Tensor, seed: int) -> list[Tensor]:
+def into_chunks(codes: Tensor, rows: Tensor, seed: int) -> list[Tensor]:
     """Divide the rows into chunks of about 2,000, each with its classmates side by side."""
     mixed, count = _Shuffled(codes, rows, seed), math.ceil(len(rows) / _CHUNK_ROWS)
     pieces = (mixed.sizes // _LEAST_PIECE).clamp(1, count)
@@ -43,7 +43,7 @@ def some_rows(codes: Tensor, rows: Tensor, most: int, seed: int) -> Tensor:
     """All the rows, or about `most` of them that keep some classmates each."""
     if len(rows) <= most:
         return rows
-    return torch.cat(deal(codes, rows, seed)[: max(1, most // _CHUNK_ROWS)]).sort().values
+    return torch.cat(into_chunks(codes, rows, seed)[: max(1, most // _CHUNK_ROWS)]).sort().values
 
 
 def split(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from quotorch._precision import widest
+from quotorch._torch.precision import widest
 
 _ROWS_AT_ONCE = 4096
 _MOST_DIRECTIONS = 1024  # wider features are first reduced to this many principal directions

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quotorch._errors import UserError
-from quotorch._old_formats import has_logits_as_features
+from quotorch._util.errors import UserError
+from quotorch._util.old_formats import has_logits_as_features
 from quotorch.data.images import Preprocessing
 from quotorch.models.names import DINO, LEAST_IMAGE_SIZE, SCRATCH
 

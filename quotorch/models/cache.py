@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 
 Value = TypeVar("Value")
 _LOOK_UP = "SELECT CAST(features AS BLOB), crc FROM checked WHERE file = ?"

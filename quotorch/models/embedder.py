@@ -10,10 +10,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from quotorch._arrays import as_tensor, stacked
-from quotorch._errors import UserError
-from quotorch._magnitudes import Range, check_magnitudes, unit_length
-from quotorch._old_formats import with_added_attributes
+from quotorch._util.arrays import as_tensor, stacked
+from quotorch._util.errors import UserError
+from quotorch._util.magnitudes import Range, check_magnitudes, unit_length
+from quotorch._util.old_formats import with_added_attributes
 from quotorch.data.decoding import DOUBT, upright_rgb
 from quotorch.data.frames import Frame, column_names
 from quotorch.data.images import warn_of_doubts

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from quotorch._errors import UserError
-from quotorch._files import replacing
+from quotorch._util.errors import UserError
+from quotorch._util.files import replacing
 from quotorch.metric.sentences import append_projection
 from quotorch.models.embedder import Embedder
 from quotorch.models.text import no_progress_bar

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from quotorch._machine import Machine
-from quotorch._progress import Bar
+from quotorch._torch.machine import Machine
+from quotorch._util.progress import Bar
 from quotorch.data.batches import image_batches
 from quotorch.data.images import check_images
 from quotorch.models.backbones import Backbone

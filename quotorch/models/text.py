@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quotorch._errors import UserError
-from quotorch._progress import Bar
+from quotorch._util.errors import UserError
+from quotorch._util.progress import Bar
 from quotorch.models import cache
 
 _PROBE = "A sentence whose features tell one model from another."

@@ -1,20 +1,17 @@
 """Put weights of any module on a manifold, or give them a trained rotation."""
 
-from collections import Counter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import geoopt
 from torch import nn
 
-from quotorch.manifolds._weights import WeightManifold
-from quotorch.nn._ancestry import models_around
-from quotorch.nn._foreign import TUNER_LAYER, loaded
-from quotorch.nn._hosts import join_hosts_of
+from quotorch._geometry.weights import WeightManifold
+from quotorch.nn._huggingface.parents import models_around
 from quotorch.nn._layout import layout_of
-from quotorch.nn._matching import find, weights_of
-from quotorch.nn._moving import of_trained_weights, plan_move, warn_if_far
-from quotorch.nn._ownership import own_everywhere
-from quotorch.nn._rotation import add_rotation, check_rotatable, is_rotated
+from quotorch.nn._matching import find
+from quotorch.nn._nearest_point import of_trained_weights, plan_move, warn_if_far
+from quotorch.nn._owned_parameters import own_everywhere
+from quotorch.nn._rotation import add_rotation, check_rotatable, check_rotations_are_kept, is_rotated
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -69,7 +66,6 @@ def constrain(
     for move in moves:
         move.make()
     own_everywhere(module, {move.weight: move.layout for move in moves})
-    join_hosts_of(module)
     return module
 
 
@@ -92,30 +88,9 @@ def rotate(module: AnyModule, *, name: str = "weight", blocks: int = 1) -> AnyMo
         The same module.
     """
     found = find(module, name)
-    models: list[nn.Module] = [module, *models_around(module)]
-    places = {(id(one.owner), one.leaf): id(one.weight) for model in models for one in weights_of(model)}
-    factors = _parts_of_adapters(models)
-    holders = Counter(places.values())
     for one in found:
         check_rotatable(one, blocks, one.label(module))
-        if id(one.owner) in factors:
-            raise ValueError(
-                f"{one.label(module)} belongs to an adapter, which PEFT saves and merges without a rotation: "
-                "use `constrain`"
-            )
-        if holders[id(one.weight)] > 1:
-            raise ValueError(
-                f"{one.label(module)} is tied, and a rotation would cut the tie: use `constrain`"
-            )
+    check_rotations_are_kept(module, found, [module, *models_around(module)])
     for one in found:
         add_rotation(one, blocks, one.label(module))
-    join_hosts_of(module)
     return module
-
-
-def _parts_of_adapters(models: list[nn.Module]) -> set[int]:
-    """The ids of the modules that PEFT has put beside the layers that it adapts."""
-    kinds = loaded(TUNER_LAYER)
-    adapted: list[Any] = [layer for model in models for layer in model.modules() if isinstance(layer, kinds)]
-    parts = {id(part) for layer in adapted for part in layer.modules()}
-    return parts - {id(part) for layer in adapted for part in layer.get_base_layer().modules()}

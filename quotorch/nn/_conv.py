@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from quotorch._torch_internals import Conv2dWithGivenWeight
+from quotorch._torch.internals import Conv2dWithGivenWeight
 from quotorch.manifolds import Quotient, Stiefel
 from quotorch.nn._layer import ManifoldLayer
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from quotorch._checks import check_count, check_positive
-from quotorch._labels import Labels, encode_labels
-from quotorch._precision import no_autocast, working_dtype
+from quotorch._torch.precision import no_autocast, working_dtype
+from quotorch._util.checks import check_count, check_positive
+from quotorch._util.labels import Labels, encode_labels
 
 _CHUNK_ENTRIES = 2**22  # outside training, work in chunks of about this many numbers
 

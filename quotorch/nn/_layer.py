@@ -7,14 +7,11 @@ import geoopt
 import torch
 from torch import Tensor, nn
 
-from quotorch._parameters import manifold_of
-from quotorch._sharding import write_
-from quotorch._torch_internals import parameter_dict, turn_off_fused_inference
-from quotorch.nn._foreign import in_a_models_constructor
+from quotorch._geometry.parameters import manifold_of
+from quotorch._torch.internals import parameter_dict, turn_off_fused_inference
+from quotorch._torch.sharding import write_
 from quotorch.nn._layout import describe, layout_of
-from quotorch.nn._ownership import own
-
-BUILT_BY_MODEL = "_quotorch_built_by_model"  # marks a layer that `from_pretrained` will build again
+from quotorch.nn._owned_parameters import own
 
 
 class ManifoldLayer(nn.Module):
@@ -35,8 +32,6 @@ class ManifoldLayer(nn.Module):
         )
         self.reset_parameters()
         _watch_parents()
-        if scale and in_a_models_constructor():
-            vars(self)[BUILT_BY_MODEL] = True
 
     def reset_parameters(self) -> None:
         """Draw a random orthonormal weight, and set the scale to 1 and the bias to 0."""
@@ -48,6 +43,8 @@ class ManifoldLayer(nn.Module):
     @torch.no_grad()
     def _start_at(self, weight: Tensor) -> None:
         write_(self.weight, weight)
+        if (layout := manifold_of(self.weight)) is not None:
+            layout.built_empty = self.weight.is_meta
         if self.scale is not None:
             self.scale.fill_(1)
         if self.bias is not None:

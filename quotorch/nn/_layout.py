@@ -3,10 +3,9 @@
 import geoopt
 from torch import nn
 
-from quotorch._checks import check_count
-from quotorch.manifolds import Grassmann, Quotient, Stiefel
-from quotorch.manifolds._weights import WeightManifold, matrix_size
-from quotorch.nn._foreign import CONV1D, is_a
+from quotorch._geometry.weights import WeightManifold, matrix_size
+from quotorch._util.checks import check_count
+from quotorch.nn._huggingface.classes import CONV1D, is_a
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 TABLES = (nn.Embedding, nn.EmbeddingBag)
@@ -39,7 +38,7 @@ def layout_of(
         raise ValueError(
             f"{label} is rescaled in place by max_norm, which breaks a constraint: drop max_norm"
         )
-    if getattr(module, name).is_complex() and not isinstance(manifold, Stiefel | Grassmann):
+    if getattr(module, name).is_complex() and not getattr(manifold, "takes_complex", False):
         raise ValueError(f"{label} is complex, and {manifold} is not: use quotorch's Stiefel or Grassmann")
     if blocks is not None:
         check_count("blocks", blocks)
@@ -53,7 +52,7 @@ def layout_of(
     if rows % groups:
         raise ValueError(f"{label} has {rows} outputs, which cannot be cut into {groups} equal blocks")
     transposed = None
-    if isinstance(manifold, Quotient) and not batched:
+    if getattr(manifold, "rotates_columns", False) and not batched:
         transposed = _quotient_side(module, rows // groups, columns, flipped, label)
     elif flipped and isinstance(module, TABLES) and manifold.ndim < 2:
         transposed = True  # the vectors of a table are its entries, or here the parts of them

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quotorch._checks import check_count
-from quotorch._precision import off_mps, widest
+from quotorch._torch.precision import off_mps, widest
+from quotorch._util.checks import check_count
 from quotorch.manifolds import Quotient, Stiefel
 from quotorch.nn._layer import ManifoldLayer
 from quotorch.nn._pca import principal_directions

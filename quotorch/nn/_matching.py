@@ -9,8 +9,8 @@ from typing import cast
 import geoopt
 from torch import nn
 
-from quotorch._torch_internals import parameter_dict
-from quotorch.manifolds._weights import WeightManifold
+from quotorch._geometry.weights import WeightManifold
+from quotorch._torch.internals import parameter_dict
 from quotorch.nn._layout import describe
 
 _MOST_LISTED = 6

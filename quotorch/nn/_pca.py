@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quotorch._precision import no_autocast, off_mps, widest
+from quotorch._torch.precision import no_autocast, off_mps, widest
 
 
 def principal_directions(data: Tensor | np.ndarray, width: int, count: int) -> Tensor:

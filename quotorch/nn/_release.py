@@ -2,14 +2,14 @@
 
 import copy
 
-from quotorch._sharding import is_sharded
+from quotorch._torch.sharding import is_sharded
+from quotorch._util.old_formats import drop_old_attributes
 from quotorch.nn._constrain import AnyModule
-from quotorch.nn._hosts import leave_hosts
+from quotorch.nn._huggingface.merging import check_foldable
+from quotorch.nn._huggingface.saving import forget_records
 from quotorch.nn._layer import ManifoldLayer
-from quotorch.nn._merging import check_foldable
-from quotorch.nn._ownership import disown, untag
+from quotorch.nn._owned_parameters import disown, untag
 from quotorch.nn._rotation import fold_rotation, is_rotated
-from quotorch.nn._saving import forget_records
 
 
 def release(model: AnyModule) -> AnyModule:
@@ -30,10 +30,10 @@ def release(model: AnyModule) -> AnyModule:
         )
     check_foldable(model)
     plain = copy.deepcopy(model)
-    leave_hosts(plain)
     forget_records(plain)
     for module in plain.modules():
         disown(module)
+        drop_old_attributes(module)
     for parameter in plain.parameters():
         untag(parameter)
     for module in plain.modules():

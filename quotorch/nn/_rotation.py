@@ -1,23 +1,21 @@
-"""A trained rotation R of a layer's outputs. The layer computes R(Wx + b), and W is frozen.
+"""A trained rotation R of a layer's outputs. The layer computes R(Wx + b), and W is frozen."""
 
-Pickled modules name `rotate_outputs` and `unfold_on_loading`, so keep them here.
-"""
-
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from quotorch._checks import check_count
-from quotorch._precision import no_autocast, widest, working_dtype
-from quotorch._sharding import whole
-from quotorch._torch_internals import forward_hooks, parameter_dict, remove_load_hooks
+from quotorch._geometry.weights import WeightManifold
+from quotorch._torch.internals import forward_hooks, parameter_dict, remove_load_hooks
+from quotorch._torch.precision import no_autocast, widest, working_dtype
+from quotorch._torch.sharding import whole
+from quotorch._util.checks import check_count
 from quotorch.manifolds import SpecialOrthogonal
 from quotorch.manifolds._linalg import polar_factor
-from quotorch.manifolds._weights import WeightManifold
-from quotorch.nn._foreign import CONV1D, is_a
-from quotorch.nn._matching import Match
-from quotorch.nn._ownership import own
+from quotorch.nn._huggingface.classes import CONV1D, is_a, parts_of_adapters
+from quotorch.nn._matching import Match, weights_of
+from quotorch.nn._owned_parameters import own
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -43,6 +41,22 @@ def check_rotatable(match: Match, blocks: int, label: str) -> None:
         raise ValueError(f"{label} is complex or constrained: rotate a plain, real weight")
     if (outputs := match.weight.shape[_output_axis(layer)]) % blocks:
         raise ValueError(f"{label} has {outputs} outputs, which cannot be cut into {blocks} equal blocks")
+
+
+def check_rotations_are_kept(module: nn.Module, matches: list[Match], models: list[nn.Module]) -> None:
+    """Refuse the rotation of a layer that one of these models ties to another, or has in an adapter."""
+    places = {(id(one.owner), one.leaf): id(one.weight) for model in models for one in weights_of(model)}
+    holders, factors = Counter(places.values()), set().union(*map(parts_of_adapters, models))
+    for one in (one for one in matches if one.leaf == "weight"):
+        if id(one.owner) in factors:
+            raise ValueError(
+                f"{one.label(module)} belongs to an adapter, which PEFT saves and merges without a rotation: "
+                "use `constrain`"
+            )
+        if holders[id(one.weight)] > 1:
+            raise ValueError(
+                f"{one.label(module)} is tied, and a rotation would cut the tie: use `constrain`"
+            )
 
 
 def add_rotation(match: Match, blocks: int, label: str) -> None:

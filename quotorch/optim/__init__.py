@@ -1,6 +1,7 @@
 """Stochastic optimizers for whole models, and `minimize`, which solves a fixed problem to convergence."""
 
-from quotorch import _geoopt  # noqa: F401
+from quotorch import _geometry  # noqa: F401
+from quotorch._util.imports import publish
 from quotorch.optim._adam import RiemannianAdam
 from quotorch.optim._averaging import averaging_fn
 from quotorch.optim._rmsprop import RiemannianRMSprop
@@ -8,3 +9,4 @@ from quotorch.optim._sgd import RiemannianSGD
 from quotorch.optim._solve.minimize import minimize
 
 __all__ = ["RiemannianAdam", "RiemannianRMSprop", "RiemannianSGD", "averaging_fn", "minimize"]
+publish(__name__)

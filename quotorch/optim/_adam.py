@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from quotorch.optim._base import Group, Riemannian, tangent_gradient
-from quotorch.optim._point import Point
+from quotorch.optim._base import Group, Riemannian
+from quotorch.optim._point import MovingPoint
 
 
 class RiemannianAdam(Riemannian, torch.optim.Adam):
@@ -61,16 +61,16 @@ class RiemannianAdam(Riemannian, torch.optim.Adam):
             differentiable=differentiable,
         )
 
-    def _update(self, point: Point, group: Group) -> None:
-        stepper, decay, decoupled = point.stepper, group["weight_decay"], group["decoupled_weight_decay"]
+    def _update(self, point: MovingPoint, group: Group) -> None:
+        step, decay, decoupled = point.step, group["weight_decay"], group["decoupled_weight_decay"]
         beta1, beta2 = map(float, group["betas"])
         count = point.count_step()
-        gradient = tangent_gradient(point, group, decay=0 if decoupled else decay)
+        gradient = point.tangent_gradient(0 if decoupled else decay)
 
         # If transport is a projection, the mean may stay unprojected: the `project_` in the last line carries
         # all past gradients to this point at once.
         mean = point.vector("exp_avg").lerp_(gradient, 1 - beta1)
-        square = point.mean_square(gradient)
+        square = point.second_moment(gradient)
         second = point.moment("exp_avg_sq", square).lerp_(square, 1 - beta2)
         if group["amsgrad"]:
             second = point.moment("max_exp_avg_sq", square).clamp_min_(second)
@@ -78,5 +78,5 @@ class RiemannianAdam(Riemannian, torch.optim.Adam):
         spread = (second / (1 - beta2**count)).sqrt_().add_(group["eps"])
         direction = mean / spread.mul_(1 - beta1**count)
         if decoupled and decay != 0:
-            direction += stepper.gradient(torch.zeros_like(direction), decay=float(decay), projected=True)
-        stepper.move_(stepper.project_(direction), -point.lr, mean)
+            direction += step.gradient(torch.zeros_like(direction), float(decay), projected=True)
+        step.retract_(step.project_(direction), -point.lr, mean)

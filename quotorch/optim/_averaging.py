@@ -6,10 +6,11 @@ import geoopt
 import torch
 from torch import Tensor
 
-from quotorch._parameters import has_manifold, manifold_of
-from quotorch._precision import working_dtype
-from quotorch._protocols import has_blend, has_layout
-from quotorch._sharding import is_sharded, whole, write_
+from quotorch._geometry.manifold import Manifold
+from quotorch._geometry.parameters import has_manifold, manifold_of
+from quotorch._geometry.weights import WeightManifold
+from quotorch._torch.precision import working_dtype
+from quotorch._torch.sharding import is_sharded, whole, write_
 
 
 def averaging_fn(
@@ -69,10 +70,10 @@ def _is_same(parameter: Tensor, tensor: Tensor) -> bool:
 
 
 def _blend(manifold: geoopt.Manifold, x: Tensor, y: Tensor, weight: float) -> Tensor:
-    if has_layout(manifold):
+    if isinstance(manifold, WeightManifold):
         return manifold.from_matrix(
             _blend(manifold.base, manifold.to_matrix(x), manifold.to_matrix(y), weight)
         )
-    if has_blend(manifold):
+    if isinstance(manifold, Manifold):
         return manifold.blend(x, y, weight)
     return manifold.projx(x.lerp(y, weight))

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quotorch._checks import check_positive
-from quotorch._guard import ManifoldAware
-from quotorch._parameters import has_manifold
-from quotorch._precision import in_precision, no_autocast, working_dtype
-from quotorch._torch_internals import PartialOptimizer, leave_unwrapped, step_is_watched, with_step_hooks
-from quotorch.optim._lost import check_constraints, with_constraints
-from quotorch.optim._point import Point
+from quotorch._geometry.guard import ManifoldAware
+from quotorch._geometry.parameters import has_manifold
+from quotorch._torch.internals import PartialOptimizer, leave_unwrapped, step_is_watched, with_step_hooks
+from quotorch._torch.precision import in_precision, no_autocast, working_dtype
+from quotorch._util.checks import check_positive
+from quotorch.optim._point import MovingPoint
 from quotorch.optim._stack import Plan, Stack
+from quotorch.optim._state_checks import check_constraints, with_constraints
 
 Group = dict[str, Any]
 
@@ -23,7 +23,7 @@ Group = dict[str, Any]
 class Riemannian(ManifoldAware, PartialOptimizer):
     """List this before a torch optimizer among a class's bases, and define `_update` for one point."""
 
-    def _update(self, point: Point, group: Group) -> None:
+    def _update(self, point: MovingPoint, group: Group) -> None:
         raise NotImplementedError
 
     def add_param_group(self, param_group: Group) -> None:
@@ -78,8 +78,12 @@ class Riemannian(ManifoldAware, PartialOptimizer):
         with torch.set_grad_enabled(False):
             if any_plain or torch.compiler.is_compiling():
                 self._torch_step()
-            for index, parameters in enumerate(moving):
-                self._step_on_manifolds(parameters, index)
+            for index, (group, parameters) in enumerate(zip(self.param_groups, moving, strict=True)):
+                if len(parameters) > 1 and not torch.compiler.is_compiling():
+                    self._move_in_stacks(parameters, index)
+                else:
+                    for one in parameters:
+                        self._move(one, one.grad, one.manifold, self.state[one], group)
         return loss
 
     def _part_for_torch(self, group: Group) -> Group:
@@ -93,36 +97,32 @@ class Riemannian(ManifoldAware, PartialOptimizer):
             for parameter in group["params"]:
                 if has_manifold(parameter) and parameter.grad is not None and not self.state[parameter]:
                     with torch.no_grad(), no_autocast(parameter.device):
-                        Point(parameter, parameter.grad, parameter.manifold, {}, group, starts=True).store()
+                        point = MovingPoint(parameter, parameter.grad, parameter.manifold, {}, group)
+                        point.start_on_manifold()
+                        point.store()
         plain = [parameter for parameter in group["params"] if not has_manifold(parameter)]
         return {**group, "params": plain}
 
-    def _step_on_manifolds(self, parameters: list[Any], index: int) -> None:
-        group = self.param_groups[index]
-        if len(parameters) < 2 or torch.compiler.is_compiling():
-            self._move_all(parameters, group)
-            return
+    def _move_in_stacks(self, parameters: list[Any], index: int) -> None:
         # Not set in __init__, because a copied or unpickled optimizer keeps only torch's attributes.
         plan = self.__dict__.setdefault("_plans", defaultdict(Plan))[index]
         plan.update(parameters, self.state)
-        self._move_all(plan.members, group)
-        if not plan.settled:
-            # Stack the new state now. If the next step did it, and a CUDA graph captured that step, every
-            # replay would start from the same old state.
-            plan.update(parameters, self.state)
-
-    def _move_all(self, members: list[Any], group: Group) -> None:
-        for member in members:
+        group = self.param_groups[index]
+        for member in plan.members:
             if isinstance(member, Stack):
                 member.gather()
                 self._move(member.weights, member.grads, member.manifold, member.state, group)
                 member.scatter()
             else:
                 self._move(member, member.grad, member.manifold, self.state[member], group)
+        if not plan.settled:
+            # Stack the new state now. If the next step did it, and a CUDA graph captured that step, every
+            # replay would start from the same old state.
+            plan.update(parameters, self.state)
 
     def _move(self, weight: Tensor, grad: Tensor, manifold: Any, state: dict[str, Any], group: Group) -> None:
         with no_autocast(weight.device):
-            point = Point(weight, grad, manifold, state, group)
+            point = MovingPoint(weight, grad, manifold, state, group)
             self._update(point, group)
             point.store()
 
@@ -144,15 +144,3 @@ class Riemannian(ManifoldAware, PartialOptimizer):
 
 
 _watched_step = with_step_hooks(Riemannian._step)
-
-
-def tangent_gradient(point: Point, group: Group, *, decay: float) -> Tensor:
-    """The result of `descent_gradient`, projected, as a tensor that the caller may overwrite."""
-    gradient = descent_gradient(point, group, decay=decay)
-    return point.stepper.project_(gradient.clone() if gradient is point.grad else gradient)
-
-
-def descent_gradient(point: Point, group: Group, *, decay: float, projected: bool = False) -> Tensor:
-    """The gradient to descend along, with weight decay, and not yet projected. It may be `.grad` itself."""
-    gradient = -point.grad if group["maximize"] else point.grad
-    return point.stepper.gradient(gradient, decay=float(decay), projected=projected)

@@ -1,59 +1,82 @@
-"""One manifold parameter during one optimizer step."""
+"""The one adapter from a parameter to a point of its manifold, for the optimizers and for `minimize`."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quotorch._device import reads_are_free
-from quotorch._parameters import label_of
-from quotorch._precision import in_precision
-from quotorch._protocols import layout_and_base, remembers
-from quotorch._sharding import is_sharded, whole, write_
-from quotorch.optim._stepper import stepper_at
+from quotorch._geometry.parameters import label_of
+from quotorch._geometry.steps import step_at
+from quotorch._geometry.weights import WeightManifold
+from quotorch._torch.devices import reads_are_free
+from quotorch._torch.precision import in_precision
+from quotorch._torch.sharding import is_sharded, whole, write_
 
 
 class Point:
-    """Presents a parameter, its gradient and its optimizer state as the matrices that the manifold expects.
+    """It hides a layer's weight shape, any sharding and 16-bit storage from the manifold."""
 
-    It hides the layer's weight shape, any sharding and 16-bit storage. `store` writes the result back.
-    """
+    def __init__(self, parameter: Tensor, manifold: Any) -> None:
+        self.parameter = parameter
+        self.layout = manifold if isinstance(manifold, WeightManifold) else None
+        self.manifold = manifold if self.layout is None else manifold.base
+        self.dtype = torch.float32 if parameter.itemsize < 4 else parameter.dtype
+        self.is_sharded = is_sharded(parameter)
+
+    def as_point(self, weight: Tensor) -> Tensor:
+        """A tensor in the parameter's shape as the manifold sees it: a view, where that is possible."""
+        if self.is_sharded:  # every rank takes the whole step, and keeps its own part
+            weight = whole(weight)
+        if weight.is_sparse or weight.dtype != self.dtype:
+            weight = weight.to_dense().to(self.dtype)
+        return weight if self.layout is None else self.layout.to_matrix(weight)
+
+    def as_weight(self, point: Tensor) -> Tensor:
+        return point if self.layout is None else self.layout.from_matrix(point)
+
+    def write(self, x: Tensor) -> None:
+        """Make the parameter hold `x`, unless that is a view of it."""
+        if self.is_sharded:
+            write_(self.parameter, self.as_weight(x), ranks_agree=True)
+        elif torch.compiler.is_compiling() or x.data_ptr() != self.parameter.data_ptr():
+            self.parameter.copy_(self.as_weight(x))
+
+    def on_manifold(self, x: Tensor) -> Tensor:
+        return x if self.manifold.check_point_on_manifold(x) else self.manifold.projx(x)
+
+
+class MovingPoint(Point):
+    """A point `x` during one optimizer step, with its `grad`, its `step` and the optimizer's state."""
 
     def __init__(
-        self,
-        parameter: Tensor,
-        grad: Tensor,
-        manifold: Any,
-        state: dict[str, Any],
-        group: dict[str, Any],
-        *,
-        starts: bool = False,
+        self, parameter: Tensor, grad: Tensor, manifold: Any, state: dict[str, Any], group: dict[str, Any]
     ) -> None:
-        self.state = state
-        self._parameter = parameter
-        self._capturable = group.get("capturable", False)
+        super().__init__(parameter, manifold)
+        self.state, self._capturable = state, group.get("capturable", False)
         lr = group["lr"]
         self.lr: float | Tensor = lr if isinstance(lr, Tensor) and not reads_are_free(lr) else float(lr)
-        self._layout, self.manifold = layout_and_base(manifold)
-        self._sharded = is_sharded(parameter)
-        self.x = self._load(parameter.detach())
-        self.grad = self._load(grad.to_dense() if grad.is_sparse else grad)
-        if starts or (not state and not torch.compiler.is_compiling()):
-            self._start_on_manifold()
-        self._narrow = parameter.itemsize < 4
-        if self._narrow:
+        self.x, self.grad = self.as_point(parameter.detach()), self.as_point(grad)
+        if group["maximize"]:
+            self.grad = -self.grad
+        if not state and not torch.compiler.is_compiling():
+            self.start_on_manifold()
+        if parameter.itemsize < 4:
             self.x += self.vector("rounding")
-        self.stepper = stepper_at(self.manifold, self.x, projected=group.get("gradient") == "projected")
-        if remembers(self.stepper):
-            self.stepper.remember_in(self.moment)
+        projects = group.get("gradient") == "projected"
+        self.step = step_at(self.manifold, self.x, projects=projects, state=self.moment)
+
+    def tangent_gradient(self, decay: float) -> Tensor:
+        """The Riemannian gradient with weight decay, as a tensor that the caller may overwrite."""
+        gradient = self.step.gradient(self.grad, float(decay))
+        return self.step.project_(gradient.clone() if gradient is self.grad else gradient)
 
     def vector(self, name: str) -> Tensor:
         """A vector of the optimizer's state, zero at first. It is stored in the parameter's shape."""
         if self.state.get(name) is None:
-            self.state[name] = self._as_weight(torch.zeros_like(self.x))
-        elif self._layout is not None and not self.state[name].is_contiguous():
+            self.state[name] = self.as_weight(torch.zeros_like(self.x))
+        elif self.layout is not None and not self.state[name].is_contiguous():
             self.state[name] = self.state[name].contiguous()  # or its matrix would be a copy
-        return self._as_matrix(self.state[name])
+        return self.state[name] if self.layout is None else self.layout.to_matrix(self.state[name])
 
     def moment(self, name: str, like: Tensor) -> Tensor:
         """A second moment of the optimizer's state, zero at first."""
@@ -61,22 +84,19 @@ class Point:
             self.state[name] = torch.zeros_like(like)
         elif self.state[name].shape != like.shape or self.state[name].is_complex():
             # The state came from torch's optimizer, which has a moment for each entry. Average those.
-            entries = self._as_matrix(self.state[name])
+            entries = self.state[name] if self.layout is None else self.layout.to_matrix(self.state[name])
             if entries.is_complex():  # the moments of the real and of the imaginary parts
                 entries = (entries.real + entries.imag) / 2
             self.state[name] = entries.sum_to_size(like.shape) * (like.numel() / entries.numel())
         return self.state[name]
 
-    def mean_square(self, u: Tensor) -> Tensor:
-        """The stepper's second moment, held finite: a running mean of infinity would turn into NaN."""
-        square = self.stepper.mean_square(u)
+    def second_moment(self, u: Tensor) -> Tensor:
+        """Held finite, as a running mean of infinity would turn into NaN."""
+        square = self.step.second_moment(u)
         return square.clamp_max(torch.finfo(square.dtype).max / 2)
 
     def count_step(self) -> float | Tensor:
-        """Count this step, and return its number, from 1.
-
-        That is a tensor if reading it would stall a GPU.
-        """
+        """Count this step, and return its number, from 1: as a tensor if reading it would stall a GPU."""
         if "step" not in self.state:
             device = self.x.device if self._capturable else "cpu"
             self.state["step"] = torch.zeros((), dtype=torch.float32, device=device)
@@ -90,40 +110,19 @@ class Point:
         return step.item() if step.dim() == 0 else step[0].item()  # the counts in a stack are all equal
 
     def store(self) -> None:
-        """Write the moved point to the parameter, unless it was moved in place."""
-        if self._sharded:
-            write_(self._parameter, self._as_weight(self.x), ranks_agree=True)
-        elif torch.compiler.is_compiling() or self.x.data_ptr() != self._parameter.data_ptr():
-            self._parameter.copy_(self._as_weight(self.x))
-        if self._narrow:
+        self.write(self.x)
+        if self.parameter.itemsize < 4:
             # A step below a 16-bit weight's resolution would be lost, so keep the rounding error for the
             # next. A NaN is not kept, or it would spoil good weights that are loaded later.
-            torch.sub(self.x, self.x.to(self._parameter.dtype), out=self.vector("rounding")).nan_to_num_(
-                0, 0, 0
-            )
+            error = torch.sub(self.x, self.x.to(self.parameter.dtype), out=self.vector("rounding"))
+            error.nan_to_num_(0, 0, 0)
 
-    def _start_on_manifold(self) -> None:
-        """Move a start that is off its manifold onto it.
-
-        Otherwise its first gradient would be projected wrongly, and momentum would keep that error.
-        """
-        if self.manifold.check_point_on_manifold(self.x):
-            return
+    def start_on_manifold(self) -> None:
+        """Off its manifold, a first gradient would be projected wrongly, and momentum would keep that."""
         try:
-            self.x.copy_(self.manifold.projx(self.x))
+            self.x.copy_(self.on_manifold(self.x))
         except ValueError as error:
             # torch's distributed checkpoints build the state by a step of rate 0, before weights are loaded.
             if self.lr != 0:
-                name = label_of(self._layout, f"a parameter of shape {tuple(self.x.shape)}")
+                name = label_of(self.layout, f"a parameter of shape {tuple(self.x.shape)}")
                 raise ValueError(f"{name} cannot be trained on {self.manifold}: {error}") from error
-
-    def _load(self, weight: Tensor) -> Tensor:
-        if self._sharded:  # every rank takes the whole step, and keeps its own part
-            weight = whole(weight)
-        return self._as_matrix(weight.float() if weight.itemsize < 4 else weight)
-
-    def _as_matrix(self, weight: Tensor) -> Tensor:
-        return weight if self._layout is None else self._layout.to_matrix(weight)
-
-    def _as_weight(self, matrix: Tensor) -> Tensor:
-        return matrix if self._layout is None else self._layout.from_matrix(matrix)

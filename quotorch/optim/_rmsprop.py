@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from quotorch.optim._base import Group, Riemannian, tangent_gradient
-from quotorch.optim._point import Point
+from quotorch.optim._base import Group, Riemannian
+from quotorch.optim._point import MovingPoint
 
 
 class RiemannianRMSprop(Riemannian, torch.optim.RMSprop):
@@ -56,23 +56,23 @@ class RiemannianRMSprop(Riemannian, torch.optim.RMSprop):
             differentiable=differentiable,
         )
 
-    def _update(self, point: Point, group: Group) -> None:
-        stepper, forgetting = point.stepper, 1 - group["alpha"]
+    def _update(self, point: MovingPoint, group: Group) -> None:
+        step, forgetting = point.step, 1 - group["alpha"]
         point.count_step()
-        gradient = tangent_gradient(point, group, decay=group["weight_decay"])
-        square = point.mean_square(gradient)
+        gradient = point.tangent_gradient(group["weight_decay"])
+        square = point.second_moment(gradient)
         variance = point.moment("square_avg", square).lerp_(square, forgetting)
         carried = []
         if group["centered"]:
-            mean = stepper.project_(point.vector("grad_avg")).lerp_(gradient, forgetting)
+            mean = step.project_(point.vector("grad_avg")).lerp_(gradient, forgetting)
             # Transport moves part of the mean from row to row, so a row's variance could come out negative.
             # Hold it at or above the last gradient's own contribution, as a true running variance always is.
-            least = point.mean_square(gradient - mean) * forgetting
-            variance = torch.maximum(variance - point.mean_square(mean), least)
+            least = point.second_moment(gradient - mean) * forgetting
+            variance = torch.maximum(variance - point.second_moment(mean), least)
             carried.append(mean)
 
         direction = gradient / (variance.sqrt() + group["eps"])
         if group["momentum"] > 0:
             direction = point.vector("momentum_buffer").mul_(group["momentum"]).add_(direction)
             carried.append(direction)
-        stepper.move_(stepper.project_(direction), -point.lr, *carried)
+        step.retract_(step.project_(direction), -point.lr, *carried)

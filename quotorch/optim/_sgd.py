@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from quotorch._checks import check_choice
-from quotorch.optim._base import Group, Riemannian, descent_gradient
-from quotorch.optim._point import Point
+from quotorch._util.checks import check_choice
+from quotorch.optim._base import Group, Riemannian
+from quotorch.optim._point import MovingPoint
 
 
 class RiemannianSGD(Riemannian, torch.optim.SGD):
@@ -76,13 +76,13 @@ class RiemannianSGD(Riemannian, torch.optim.SGD):
         super()._check_group(group)
         check_choice("gradient", group["gradient"], ("riemannian", "projected"))
 
-    def _update(self, point: Point, group: Group) -> None:
-        stepper, momentum, lr = point.stepper, group["momentum"], point.lr
+    def _update(self, point: MovingPoint, group: Group) -> None:
+        step, momentum, lr = point.step, group["momentum"], point.lr
         projected = group["gradient"] == "projected"
-        gradient = descent_gradient(point, group, decay=group["weight_decay"], projected=projected)
+        gradient = step.gradient(point.grad, float(group["weight_decay"]), projected=projected)
         if momentum == 0:
             point.state.setdefault("momentum_buffer", None)  # an empty state means a first step
-            stepper.move_(stepper.project_(gradient.clone()), -lr)
+            step.retract_(step.project_(gradient.clone()), -lr)
             return
         dampened = group["dampening"] != 0 and point.state.get("momentum_buffer") is not None
         velocity = point.vector("momentum_buffer")
@@ -92,8 +92,8 @@ class RiemannianSGD(Riemannian, torch.optim.SGD):
             velocity.mul_(momentum).add_(fresh)
         else:
             torch.add(fresh, velocity, alpha=momentum, out=velocity)
-        stepper.project_(velocity)
+        step.project_(velocity)
         if group["nesterov"]:
-            stepper.move_(stepper.project_(gradient.add(velocity, alpha=momentum)), -lr, velocity)
+            step.retract_(step.project_(gradient.add(velocity, alpha=momentum)), -lr, velocity)
         else:
-            stepper.move_(velocity, -lr, velocity)
+            step.retract_(velocity, -lr, velocity)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quotorch._protocols import has_likeness
-from quotorch._torch_internals import copy_each_
+from quotorch._geometry.weights import stacking_key
+from quotorch._torch.internals import copy_each_
 
 State = dict[str, Any]
 
@@ -17,10 +17,10 @@ _MOST_ENTRIES_ON_GPU = 2**20
 _MOST_STACKED_ON_CPU = 2**19  # a larger stack falls out of the cache between the parts of a step
 
 
-def _alike(parameters: list[Any], states: dict[Tensor, State]) -> list["Stack | Tensor"]:
+def _stacked(parameters: list[Any], states: dict[Tensor, State]) -> list["Stack | Tensor"]:
     kinds: dict[Hashable, list[Tensor]] = {}
     for parameter in dict.fromkeys(parameters):  # torch lets a group list one twice
-        kinds.setdefault(_likeness(parameter, states[parameter]) or id(parameter), []).append(parameter)
+        kinds.setdefault(_batch_key(parameter, states[parameter]) or id(parameter), []).append(parameter)
     batches = (some for kind in kinds.values() for some in _batches(kind))
     return [Stack(some, [states[one] for one in some]) if len(some) > 1 else some[0] for some in batches]
 
@@ -32,15 +32,15 @@ def _batches(kind: list[Tensor]) -> list[list[Tensor]]:
     return [kind[start : start + size] for start in range(0, len(kind), size)]
 
 
-def _likeness(parameter: Any, state: State) -> Hashable:
+def _batch_key(parameter: Any, state: State) -> Hashable:
     """A key that is equal for parameters that can be stacked, or None for one that must step alone."""
     small = parameter.numel() <= (_MOST_ENTRIES if parameter.is_cpu else _MOST_ENTRIES_ON_GPU)
     step = state.get("step")
-    if not (small and state and has_likeness(parameter.manifold)):
+    if not (small and state):
         return None
     if type(parameter.grad) is not Tensor or parameter.grad.is_sparse or not (step is None or step.is_cpu):
         return None
-    kind = parameter.manifold.likeness()
+    kind = stacking_key(parameter.manifold)
     entries = frozenset((name, getattr(value, "shape", None)) for name, value in state.items())
     return kind and (kind, parameter.shape, parameter.dtype, parameter.device, entries, step and float(step))
 
@@ -132,6 +132,6 @@ class Plan:
             return
         # A parameter's first step is never stacked.
         self.settled = all(states[parameter] for parameter in parameters)
-        self.identities, self.members = identities, _alike(parameters, states)
+        self.identities, self.members = identities, _stacked(parameters, states)
         for stack in stacks:
             stack.dissolve()

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.evaluation._nearest import SAME, ExactSearch
 from quotorch.runs import storage
 from quotorch.runs.formats import CalibrationNotes
@@ -77,11 +77,13 @@ def sampled(rows: Tensor, most: int = MOST_PROBES) -> Tensor:
 class Calibration:
     held_out: Probes  # under the model before it was refitted
     trained_distances: Tensor  # of training samples to each other, under that same model
-    witnesses: Tensor  # the saved model's embeddings of some training samples, by which a gallery is known
+    training_embeddings: (
+        Tensor  # the saved model's embeddings of some training samples, by which a gallery is known
+    )
     notes: CalibrationNotes
 
     def write(self, path: Path) -> None:
-        tensors = {"trained_distances": self.trained_distances, "witnesses": self.witnesses.half()}
+        tensors = {"trained_distances": self.trained_distances, "witnesses": self.training_embeddings.half()}
         storage.write_tensors(path, dataclasses.asdict(self.held_out) | tensors, self.notes)
 
     @classmethod
@@ -89,10 +91,10 @@ class Calibration:
         tensors, text = storage.read_tensors(path)
         notes = storage.parsed(text, CalibrationNotes, path)
         try:
-            trained, witnesses = tensors.pop("trained_distances"), tensors.pop("witnesses")
+            trained, training_embeddings = tensors.pop("trained_distances"), tensors.pop("witnesses")
             held_out = Probes(**tensors)
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged: it lacks an array") from error
-        if witnesses.shape[1:] != (dim,):
+        if training_embeddings.shape[1:] != (dim,):
             raise UserError(f"{path} belongs to another run: its embeddings have another width")
-        return cls(held_out, trained, witnesses.float(), notes)
+        return cls(held_out, trained, training_embeddings.float(), notes)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.runs import storage
 from quotorch.runs.formats import CheckpointNotes, Pick
 

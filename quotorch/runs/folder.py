@@ -9,8 +9,8 @@ from typing import Literal, TypeVar
 import filelock
 import torch
 
-from quotorch._errors import UserError
-from quotorch._files import SCRATCH_PATTERN, write_bytes
+from quotorch._util.errors import UserError
+from quotorch._util.files import SCRATCH_PATTERN, write_bytes
 from quotorch.data import Samples
 from quotorch.models.backbones import rebuild_backbone
 from quotorch.models.embedder import Embedder

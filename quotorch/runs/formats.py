@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
-from quotorch._magnitudes import range_of
+from quotorch._util.magnitudes import range_of
 from quotorch.data.images import Preprocessing
 from quotorch.data.samples import Columns, Samples
 from quotorch.models.embedder import Architecture, Embedder

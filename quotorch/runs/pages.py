@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from PIL import Image, ImageOps
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.decoding import open_image
 
 _TITLES = {"query": "query", "hit": "✓ hit", "miss": "✗ miss"}

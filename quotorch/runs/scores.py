@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from quotorch import evaluation
-from quotorch._errors import UserError
-from quotorch._table import format_table
+from quotorch._util.errors import UserError
+from quotorch._util.table import format_table
 
 Scores = dict[str, Any]
 

@@ -11,9 +11,9 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from quotorch._errors import UserError
-from quotorch._files import write_bytes
-from quotorch._old_formats import notes_without_checksum
+from quotorch._util.errors import UserError
+from quotorch._util.files import write_bytes
+from quotorch._util.old_formats import notes_without_checksum
 
 Model = TypeVar("Model", bound=BaseModel)
 

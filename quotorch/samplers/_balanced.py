@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from quotorch._checks import check_count
-from quotorch._labels import Labels
+from quotorch._util.checks import check_count
+from quotorch._util.labels import Labels
 from quotorch.samplers._base import SeededSampler
-from quotorch.samplers._classes import Classes, Decks
+from quotorch.samplers._classes import Classes, ShuffledClasses
 
 
 class ClassBalancedSampler(SeededSampler):
@@ -56,9 +56,9 @@ class ClassBalancedSampler(SeededSampler):
         super().__init__(batches, seed=seed, rank=rank, world_size=world_size)
 
     def _draw(self, random: np.random.Generator, count: int) -> Iterator[list[int]]:
-        decks = Decks(self._classes, random)
+        shuffled = ShuffledClasses(self._classes, random)
         for chosen in _classes_of_batches(self._turns, count, self._classes_per_batch, random):
-            yield [index for code in chosen for index in decks.deal(code, self._samples_per_class)]
+            yield [index for code in chosen for index in shuffled.take(code, self._samples_per_class)]
 
 
 def _classes_of_batches(

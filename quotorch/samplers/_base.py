@@ -1,4 +1,4 @@
-"""What every sampler shares: epochs drawn from a seed, dealt out to ranks, and a saved position."""
+"""What every sampler shares: epochs drawn from a seed, divided among ranks, and a saved position."""
 
 import math
 import warnings
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from quotorch._checks import check_count
+from quotorch._util.checks import check_count
 
 
 class SeededSampler(torch.utils.data.Sampler[list[int]]):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from quotorch._labels import Labels, encode_labels
+from quotorch._util.labels import Labels, encode_labels
 
 
 class Classes:
@@ -30,19 +30,19 @@ class Classes:
             )
 
 
-class Decks:
-    """Deals each class's samples in shuffled order, so that all come up before any comes again."""
+class ShuffledClasses:
+    """Gives each class's samples in shuffled order, so that all come up before any comes again."""
 
     def __init__(self, classes: Classes, random: np.random.Generator) -> None:
         self._members = classes.members
         self._random = random
         self._left: list[list[int]] = [[] for _ in classes.members]
 
-    def deal(self, code: int, count: int) -> list[int]:
+    def take(self, code: int, count: int) -> list[int]:
         """The next `count` different samples of a class, or all of them if it has fewer."""
-        deck = self._left[code]
-        if len(deck) < count:
-            last, fresh = set(deck), self._members[code].tolist()
+        left = self._left[code]
+        if len(left) < count:
+            last, fresh = set(left), self._members[code].tolist()
             self._random.shuffle(fresh)
-            deck[:0] = [row for row in fresh if row not in last]
-        return [deck.pop() for _ in range(min(count, len(deck)))]
+            left[:0] = [row for row in fresh if row not in last]
+        return [left.pop() for _ in range(min(count, len(left)))]

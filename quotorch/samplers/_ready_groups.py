@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from quotorch._labels import encode_labels
+from quotorch._util.labels import encode_labels
 from quotorch.samplers._base import SeededSampler
-from quotorch.samplers._classes import Classes, Decks
+from quotorch.samplers._classes import Classes, ShuffledClasses
 
 
 class ReadyGroupsSampler(SeededSampler):
@@ -38,7 +38,10 @@ class ReadyGroupsSampler(SeededSampler):
         super().__init__(batches, seed=seed, rank=None, world_size=None)
 
     def _draw(self, random: np.random.Generator, count: int) -> Iterator[list[int]]:
-        decks, cells = Decks(self._cells, random), np.arange(self._counts.size).reshape(self._counts.shape)
+        shuffled, cells = (
+            ShuffledClasses(self._cells, random),
+            np.arange(self._counts.size).reshape(self._counts.shape),
+        )
         for _ in range(count):
             sides = zip(cells.shape, self._shape, strict=True)
             chosen = np.ix_(*(random.choice(total, some, replace=False) for total, some in sides))
@@ -47,5 +50,5 @@ class ReadyGroupsSampler(SeededSampler):
                 row
                 for group in cells[chosen]
                 for cell, samples in zip(group, counts, strict=True)
-                for row in decks.deal(cell, samples)
+                for row in shuffled.take(cell, samples)
             ]

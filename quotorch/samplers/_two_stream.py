@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from quotorch._checks import check_count
-from quotorch._labels import Labels
+from quotorch._util.checks import check_count
+from quotorch._util.labels import Labels
 from quotorch.samplers._balanced import ClassBalancedSampler
 from quotorch.samplers._base import SeededSampler
 from quotorch.samplers._classes import Classes

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quotorch._errors import UserError
-from quotorch._files import check_replaceable
-from quotorch._labels import encode_labels
+from quotorch._util.errors import UserError
+from quotorch._util.files import check_replaceable
+from quotorch._util.labels import encode_labels
 from quotorch.data import Samples
 from quotorch.data.notes import in_part
 from quotorch.search.duplicates import Duplicates, SameTexts
 from quotorch.search.items import Items
-from quotorch.search.opened import Data, Embedded, Location, OpenRun
+from quotorch.search.loaded_run import Data, Embedded, LoadedRun, Location
 
 
 def audit(
@@ -44,18 +44,18 @@ def audit(
     """
     from quotorch.search.wrong_labels import doubted_labels
 
-    opened = OpenRun(run, options)
+    loaded = LoadedRun(run, options)
     files = None if out is None else _files(Path(out).expanduser())
-    read = [opened.read(data, labelled=True, labels=labels)]
+    read = [loaded.read(data, labelled=True, labels=labels)]
     if test is not None:
-        read.append(opened.read(test, labelled=True, split="test if divided", may_lack_ids=True))
-        opened.check_labels_agree(read[0].labels, read[1].labels)
-    opened.check_columns_were_used()
+        read.append(loaded.read(test, labelled=True, split="test if divided", may_lack_ids=True))
+        loaded.check_labels_agree(read[0].labels, read[1].labels)
+    loaded.check_columns_were_used()
     samples = [part for part in read if isinstance(part, Samples)]
     if len(samples) < len(read):
         raise UserError("an index has already learned from its labels, so it can't be audited: give the data")
-    parts = [opened.embed(part) for part in samples]
-    items, features = Items.joined([part.items for part in parts]), _unbiased_features(opened, parts)
+    parts = [loaded.embed(part) for part in samples]
+    items, features = Items.joined([part.items for part in parts]), _unbiased_features(loaded, parts)
     classes, (codes,) = encode_labels(items.labels)
     trains, tests = in_part(samples[0], "train"), in_part(samples[0], "test")
     if test is not None:
@@ -77,7 +77,7 @@ def audit(
             "others": evidence,
         }
 
-    progress, rows = opened.machine.progress, torch.arange(len(codes))
+    progress, rows = loaded.machine.progress, torch.arange(len(codes))
     findings = [
         finding(
             "wrong_label",
@@ -88,7 +88,7 @@ def audit(
         )
         for one in doubted_labels(features, codes, progress=progress)
     ]
-    duplicates = SameTexts(items.names) if opened.is_text else Duplicates(features, codes, progress=progress)
+    duplicates = SameTexts(items.names) if loaded.is_text else Duplicates(features, codes, progress=progress)
     pairs = {
         (min(row, other), max(row, other)): far for row, other, far in duplicates.across(rows, rows, codes)
     }
@@ -99,21 +99,21 @@ def audit(
     if files is not None:
         from quotorch.search.pages import write_audit
 
-        write_audit(*files, opened, result)
+        write_audit(*files, loaded, result)
         result |= {"table": os.fspath(files[0]), "page": os.fspath(files[1])}
     return result
 
 
-def _unbiased_features(opened: OpenRun, parts: list[Embedded]) -> Tensor:
+def _unbiased_features(loaded: LoadedRun, parts: list[Embedded]) -> Tensor:
     """Features that have not learned from the labels, where the run has any that are worth using."""
-    from_scratch = opened.is_finetuned and not opened.model.architecture.pretrained
+    from_scratch = loaded.is_finetuned and not loaded.model.architecture.pretrained
     if from_scratch:
         warnings.warn(
             "this run's backbone learned from its labels, and may have learned the wrong ones too: "
             "a run with a frozen backbone finds more",
             stacklevel=3,
         )
-    features = [part.features if from_scratch else opened.untrained_features(part) for part in parts]
+    features = [part.features if from_scratch else loaded.untrained_features(part) for part in parts]
     return torch.cat([one for one in features if one is not None])
 
 

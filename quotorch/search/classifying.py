@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quotorch._errors import UserError
-from quotorch._labels import encode_labels
+from quotorch._util.errors import UserError
+from quotorch._util.labels import encode_labels
 from quotorch.evaluation._nearest import SAME
 from quotorch.runs.calibration import Calibration, Probes, margins_of, probe, probe_itself, sampled
 from quotorch.search.items import Items
-from quotorch.search.opened import Data, OpenRun
+from quotorch.search.loaded_run import Data, LoadedRun
 
 _WITNESS_DISTANCE = 0.02  # allows for storage in float16, and for a backbone in another precision
 _USUAL_ODDS, _ODDS_SPREAD = (20.0, 0.0), (20.0, 2.0)  # the prior of the slope and the intercept
@@ -30,10 +30,10 @@ class Rule:
 
 
 class Classifier:
-    def __init__(self, opened: OpenRun, gallery: Items) -> None:
+    def __init__(self, loaded: LoadedRun, gallery: Items) -> None:
         if blank := int((gallery.labels == "").sum()):
             raise UserError(f"classify needs a label for every item of the gallery, and {blank:,} have none")
-        self.opened, self.gallery, self.progress = opened, gallery, opened.machine.progress
+        self.loaded, self.gallery, self.progress = loaded, gallery, loaded.machine.progress
         self.classes, (self.codes,) = encode_labels(gallery.labels)
 
     def rule(self, accept: float, calibration: Data | None) -> Rule:
@@ -45,7 +45,7 @@ class Classifier:
             return Rule(None, self._odds)
         if self._stored is None:
             raise UserError(
-                f"{self.opened.run.folder} can't calibrate, as it held nothing out or is from an earlier "
+                f"{self.loaded.run.folder} can't calibrate, as it held nothing out or is from an earlier "
                 f"version: train again, or {_REMEDY}"
             )
         # A model draws its training samples together, which takes about the same from each squared distance.
@@ -54,8 +54,8 @@ class Classifier:
         if share > 0.01:
             what = "the run's training data was too small to calibrate on: it held out {} samples"
             new = _bound(self._stored.held_out.distances, accept, what)
-            flattery = new**2 - _bound(self._stored.trained_distances, accept, what) ** 2
-            squared = max(squared + share * flattery, squared / 4)  # PCA spreads its own samples instead
+            gap = new**2 - _bound(self._stored.trained_distances, accept, what) ** 2
+            squared = max(squared + share * gap, squared / 4)  # PCA spreads its own samples instead
         if share > 0.5 and self._stored.notes.held_out == "classes":
             warnings.warn(
                 "the run held out whole classes, so on its own training data it accepts more than is asked: "
@@ -90,9 +90,9 @@ class Classifier:
         ]
 
     def _rule_from(self, data: Data, accept: float) -> Rule:
-        read = self.opened.read(data, labelled=False, split="test if divided", may_lack_ids=True)
-        self.opened.check_labels_agree(self.classes, read.labels)
-        items, code = self.opened.embed(read).items, {label: at for at, label in enumerate(self.classes)}
+        read = self.loaded.read(data, labelled=False, split="test if divided", may_lack_ids=True)
+        self.loaded.check_labels_agree(self.classes, read.labels)
+        items, code = self.loaded.embed(read).items, {label: at for at, label in enumerate(self.classes)}
         codes = torch.tensor([code.get(label, -1) for label in items.labels.tolist()], dtype=torch.long)
         unlabelled = torch.from_numpy(np.asarray(items.labels == ""))
         usable = (codes >= 0) | unlabelled
@@ -112,8 +112,8 @@ class Classifier:
 
     @functools.cached_property
     def _stored(self) -> Calibration | None:
-        path = self.opened.run.calibration
-        return Calibration.read(path, self.opened.model.architecture.dim) if path.exists() else None
+        path = self.loaded.run.calibration
+        return Calibration.read(path, self.loaded.model.architecture.dim) if path.exists() else None
 
     @functools.cached_property
     def _own(self) -> Probes:
@@ -121,20 +121,20 @@ class Classifier:
 
     @functools.cached_property
     def _trained_share(self) -> float:
-        """About which share of the gallery the model was trained on, by how many witnesses it holds."""
+        """The share of the gallery that was trained on, by the stored training embeddings in it."""
         if self._stored is None:
             return 0.0
-        witnesses = torch.nn.functional.normalize(self._stored.witnesses)
-        distances, _ = self.gallery.search.nearest(witnesses, 1, progress=self.progress)
-        # In a tight cluster, a new item may be that near to a witness too.
+        training_embeddings = torch.nn.functional.normalize(self._stored.training_embeddings)
+        distances, _ = self.gallery.search.nearest(training_embeddings, 1, progress=self.progress)
+        # In a tight cluster, a new item may be that near to a training embedding too.
         typical = float(self._stored.trained_distances.median().nan_to_num())
         found = float((distances < max(min(_WITNESS_DISTANCE, typical / 4), SAME / 3)).double().mean())
         return min(1.0, found * self._stored.notes.trained_on / len(self.gallery))
 
     @functools.cached_property
     def _odds(self) -> Tensor:
-        flattered = self._stored is not None and self._trained_share > 0.5
-        return _fitted_odds(self._stored.held_out if self._stored and flattered else self._own)
+        is_training_data = self._stored is not None and self._trained_share > 0.5
+        return _fitted_odds(self._stored.held_out if self._stored and is_training_data else self._own)
 
 
 def _bound(distances: Tensor, accept: float, too_few: str, remedy: str = _REMEDY) -> float:

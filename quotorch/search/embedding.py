@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from quotorch._errors import UserError
-from quotorch._machine import Machine
-from quotorch._progress import Bar
+from quotorch._torch.machine import Machine
+from quotorch._util.errors import UserError
+from quotorch._util.progress import Bar
 from quotorch.data import Samples
 from quotorch.data.images import check_images
 from quotorch.models.embedder import Embedder

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from quotorch._checks import check_count
-from quotorch._errors import UserError
+from quotorch._util.checks import check_count
+from quotorch._util.errors import UserError
 from quotorch.data import Samples
 from quotorch.data.cells import key_of
 from quotorch.data.columns import ID_HEADERS
@@ -25,7 +25,7 @@ from quotorch.search.index_file import (
     write_index,
 )
 from quotorch.search.items import Items
-from quotorch.search.opened import Data, Location, OpenRun
+from quotorch.search.loaded_run import Data, LoadedRun, Location
 
 
 class Index:
@@ -55,12 +55,12 @@ class Index:
         labels: Location | None = None,
         **options: Any,
     ) -> None:
-        self._opened = OpenRun(run, options)
-        read = self._opened.read(gallery, labelled=False, split=split, labels=labels)
-        self._files = dict(self._opened.last_read)  # those that it was read from or saved to, as they were
+        self._loaded = LoadedRun(run, options)
+        read = self._loaded.read(gallery, labelled=False, split=split, labels=labels)
+        self._files = dict(self._loaded.last_read)  # those that it was read from or saved to, as they were
         if not self._files:  # with an index, they may be meant for the queries, or for items to add
-            self._opened.check_columns_were_used()
-        self._hold(self._opened.embed(read).items)
+            self._loaded.check_columns_were_used()
+        self._hold(self._loaded.embed(read).items)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -91,8 +91,8 @@ class Index:
         """
         check_count("k", k)
         self._check_not_empty()
-        asked = self._opened.embed(self._opened.read_queries(queries), cached=False).items
-        found = self._items.search.nearest(asked.vectors, k, progress=self._opened.machine.progress)
+        asked = self._loaded.embed(self._loaded.read_queries(queries), cached=False).items
+        found = self._items.search.nearest(asked.vectors, k, progress=self._loaded.machine.progress)
         return [
             {"query": str(name), "id": str(own), "matches": matches}
             for name, own, matches in zip(asked.names, asked.ids, self._items.matches(*found), strict=True)
@@ -118,11 +118,11 @@ class Index:
         """
         check_count("k", k)
         self._check_not_empty()
-        read = self._opened.read_queries(queries)
+        read = self._loaded.read_queries(queries)
         if self._classifier is None:
-            self._classifier = Classifier(self._opened, self._items)
+            self._classifier = Classifier(self._loaded, self._items)
         rule = self._classifier.rule(accept, calibration)
-        asked = self._opened.embed(in_table_order(read) if isinstance(read, Samples) else read, cached=False)
+        asked = self._loaded.embed(in_table_order(read) if isinstance(read, Samples) else read, cached=False)
         return self._classifier.answers(asked.items, rule, k)
 
     def add(self, data: Data, *, split: str = "all", labels: Location | None = None) -> int:
@@ -136,7 +136,7 @@ class Index:
         Returns:
             How many items were replaced.
         """
-        read = self._opened.read(
+        read = self._loaded.read(
             data, labelled=False, split=split, labels=labels, usual_ids=self._items.id_column
         )
         ids = ([""] if read.numbered else read.ids) if isinstance(read, Items) else read.notes.get("id", [""])
@@ -145,11 +145,11 @@ class Index:
                 "each item to add needs an id: give a column id, an array ids or (X, y, ids), "
                 "or name the column with --id-column"
             )
-        named = self._opened.columns.id
+        named = self._loaded.columns.id
         if len(self) and len(ids) and not (named and key_of(named) == key_of(read.id_column or "")):
             _check_same_kind_of_ids(self._items, read.id_column, ids[0])
-        self._opened.check_labels_agree(self._items.labels, read.labels)
-        new = self._opened.embed(read).items
+        self._loaded.check_labels_agree(self._items.labels, read.labels)
+        new = self._loaded.embed(read).items
         replaced = self._items.having(set(new.ids))
         if self._items.numbered and (
             clashes := [one for one in self._items.ids[replaced] if one.isdecimal()]
@@ -194,7 +194,7 @@ class Index:
         with locked(path):
             seen = self._files.get(path.resolve()) if path.exists() else None
             if seen is None and not overwrite:
-                check_nothing_is_lost(path, self._items, is_text=self._opened.is_text)
+                check_nothing_is_lost(path, self._items, is_text=self._loaded.is_text)
             elif not overwrite and seen != checksums_of(path):
                 raise UserError(
                     f"{path} has changed since this index read it: open it again and repeat the changes, "
@@ -206,13 +206,13 @@ class Index:
         if not overwrite:
             check_has_only_our_arrays(path)
         _warn_of_weak_ids(self.ids)
-        write_index(path, self._items, self._opened.provenance(), is_text=self._opened.is_text)
+        write_index(path, self._items, self._loaded.provenance(), is_text=self._loaded.is_text)
         self._files[path.resolve()] = checksums_of(path)
 
     def _draw(self, results: list[dict[str, Any]], path: Path) -> None:
         from quotorch.search.picture import MOST_PICTURED, save_results
 
-        if self._opened.model.backbone is None or sum(len(one["matches"]) for one in results) > MOST_PICTURED:
+        if self._loaded.model.backbone is None or sum(len(one["matches"]) for one in results) > MOST_PICTURED:
             raise UserError(f"--picture draws images, and at most {MOST_PICTURED} results")
         save_results(results, path)
 

@@ -11,9 +11,9 @@ import filelock
 import numpy as np
 import torch
 
-from quotorch._errors import UserError
-from quotorch._files import replacing
-from quotorch._old_formats import is_index_without_provenance
+from quotorch._util.errors import UserError
+from quotorch._util.files import replacing
+from quotorch._util.old_formats import is_index_without_provenance
 from quotorch.data.arrays import as_features, open_npz
 from quotorch.data.labels import without_decimals
 from quotorch.data.samples import is_image_name

@@ -5,12 +5,12 @@ import io
 from pathlib import Path
 from typing import Any
 
-from quotorch._files import write_bytes
+from quotorch._util.files import write_bytes
 from quotorch.runs.pages import card, render
 from quotorch.runs.scores import score_rows
 from quotorch.search import summary
-from quotorch.search.opened import OpenRun
-from quotorch.search.trial import Trial
+from quotorch.search.loaded_run import LoadedRun
+from quotorch.search.query_gallery import QueryGallery
 
 MOST_SHOWN = 100  # findings of each kind
 _COLUMNS = ("kind", "id", "path", "label", "split", "suggested_label", "confidence")
@@ -18,21 +18,21 @@ _OTHER_COLUMNS = ("id", "path", "label", "split")
 AUDIT_HEADER = ",".join([*_COLUMNS, *(f"other_{name}" for name in _OTHER_COLUMNS), "distance"]) + "\r\n"
 
 
-def write_evaluation(path: Path, opened: OpenRun, result: dict[str, Any], trial: Trial) -> None:
-    is_image, (distances, rows) = opened.model.backbone is not None, trial.found
-    firsts = {tuple(trial.classes[code] for code in pair): row for row, pair in reversed(trial.mistakes())}
+def write_evaluation(path: Path, loaded: LoadedRun, result: dict[str, Any], task: QueryGallery) -> None:
+    is_image, (distances, rows) = loaded.model.backbone is not None, task.found
+    firsts = {tuple(task.classes[code] for code in pair): row for row, pair in reversed(task.mistakes())}
 
     def search_of(query: int) -> list[dict[str, Any]]:
-        asked = trial.queries.described(query)
-        cards = [card("query", _name(asked, opened), asked["label"], is_image=is_image)]
-        for one in map(trial.gallery.described, rows[query][distances[query].isfinite()].tolist()):
+        asked = task.queries.described(query)
+        cards = [card("query", _name(asked, loaded), asked["label"], is_image=is_image)]
+        for one in map(task.gallery.described, rows[query][distances[query].isfinite()].tolist()):
             kind = "hit" if one["label"] == asked["label"] else "miss"
-            cards.append(card(kind, _name(one, opened), one["label"], is_image=is_image))
+            cards.append(card(kind, _name(one, loaded), one["label"], is_image=is_image))
         return cards
 
     page = render(
         "search/evaluation.html",
-        name=opened.name,
+        name=loaded.name,
         scored=summary.what_was_evaluated(result),
         verdict=summary.about_the_gain(result),
         table=score_rows(summary.named_scores("the model", result)),
@@ -43,7 +43,7 @@ def write_evaluation(path: Path, opened: OpenRun, result: dict[str, Any], trial:
     write_bytes(path, page.encode(errors="replace"))
 
 
-def write_audit(table: Path, page: Path, opened: OpenRun, result: dict[str, Any]) -> None:
+def write_audit(table: Path, page: Path, loaded: LoadedRun, result: dict[str, Any]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
     for one in result["findings"]:
@@ -58,7 +58,7 @@ def write_audit(table: Path, page: Path, opened: OpenRun, result: dict[str, Any]
     sections = {kind: [one for one in result["findings"] if one["kind"] == kind] for kind in summary.KINDS}
     html = render(
         "search/audit.html",
-        name=opened.name,
+        name=loaded.name,
         counts=summary.audit_counts(result),
         table=table.name,
         sections=[
@@ -66,7 +66,7 @@ def write_audit(table: Path, page: Path, opened: OpenRun, result: dict[str, Any]
                 "kind": kind,
                 "title": summary.KINDS[kind],
                 "count": len(found),
-                "rows": [_cards(one, opened) for one in found[:MOST_SHOWN]],
+                "rows": [_cards(one, loaded) for one in found[:MOST_SHOWN]],
             }
             for kind, found in sections.items()
             if found
@@ -75,11 +75,11 @@ def write_audit(table: Path, page: Path, opened: OpenRun, result: dict[str, Any]
     write_bytes(page, html.encode(errors="replace"))
 
 
-def _cards(finding: dict[str, Any], opened: OpenRun) -> list[dict[str, Any]]:
+def _cards(finding: dict[str, Any], loaded: LoadedRun) -> list[dict[str, Any]]:
     def shown(item: dict[str, Any], kind: str) -> dict[str, Any]:
         title = f"id {item['id']}" + (f", in {item['split']}" if item["split"] else "")
         return card(
-            kind, item["path"], item["label"], is_image=opened.model.backbone is not None, title=title
+            kind, item["path"], item["label"], is_image=loaded.model.backbone is not None, title=title
         )
 
     first = shown(finding, "miss")
@@ -88,8 +88,8 @@ def _cards(finding: dict[str, Any], opened: OpenRun) -> list[dict[str, Any]]:
     return [first, *(shown(one, "query") for one in finding["others"])]
 
 
-def _name(item: dict[str, str], opened: OpenRun) -> str:
-    return item["path"] if opened.model.backbone or opened.model.text else f"id {item['id']}"
+def _name(item: dict[str, str], loaded: LoadedRun) -> str:
+    return item["path"] if loaded.model.backbone or loaded.model.text else f"id {item['id']}"
 
 
 def _cell(value: str | float | None) -> str:

@@ -9,8 +9,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from PIL import ImageOps
 
-from quotorch._files import save_figure
-from quotorch._table import printable
+from quotorch._util.files import save_figure
+from quotorch._util.table import printable
 from quotorch.data.decoding import open_image
 
 MOST_PICTURED = 200

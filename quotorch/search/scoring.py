@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from quotorch import evaluation
-from quotorch._checks import check_count
-from quotorch._errors import UserError
-from quotorch._files import check_replaceable
-from quotorch._magnitudes import unit_length
-from quotorch._progress import Bar
+from quotorch._util.checks import check_count
+from quotorch._util.errors import UserError
+from quotorch._util.files import check_replaceable
+from quotorch._util.magnitudes import unit_length
+from quotorch._util.progress import Bar
 from quotorch.data import Samples
 from quotorch.data.groups import in_groups
 from quotorch.data.notes import in_role
@@ -24,8 +24,8 @@ from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import QueryScores
 from quotorch.runs.scores import Scores, as_stored, few_shot_scores
 from quotorch.search.items import Items
-from quotorch.search.opened import Data, Embedded, Location, OpenRun
-from quotorch.search.trial import Trial
+from quotorch.search.loaded_run import Data, Embedded, LoadedRun, Location
+from quotorch.search.query_gallery import QueryGallery
 
 _NOTICEABLE = 0.001  # the smallest difference that the tables show
 
@@ -64,36 +64,36 @@ def evaluate(
     ks = list(ks)
     for k in ks:
         check_count("each of ks", k)
-    opened = OpenRun(run, options)
+    loaded = LoadedRun(run, options)
     page = None if report is None else _page_path(report)
-    asked, known = _read(opened, queries, gallery, split, labels, gallery_labels)
-    trial = Trial.of(
-        asked.items, None if known is None else known.items, by_file=opened.model.backbone is not None
+    asked, known = _read(loaded, queries, gallery, split, labels, gallery_labels)
+    task = QueryGallery.of(
+        asked.items, None if known is None else known.items, by_file=loaded.model.backbone is not None
     )
     spaces = [(asked.items.vectors, None if known is None else known.items.vectors)]
-    raw = _untrained(opened, asked, known)
+    raw = _untrained(loaded, asked, known)
     if raw is not None:
         spaces.append((unit_length(raw[0]), None if raw[1] is None else unit_length(raw[1])))
     scored, tables = [], []
     with Bar(
-        total=len(spaces) * (1 + clustering), desc="scoring", disable=not opened.machine.progress, delay=1
+        total=len(spaces) * (1 + clustering), desc="scoring", disable=not loaded.machine.progress, delay=1
     ) as bar:
         for space in spaces:
-            scored.append(trial.score(*space, max(ks, default=1)))
+            scored.append(task.score(*space, max(ks, default=1)))
             tables.append(as_stored(scored[-1].averaged(ks)))
             bar.update()
             if clustering:
                 tables[-1] |= dataclasses.asdict(evaluation.clustering(space[0], asked.items.labels))
                 bar.update()
-    result = tables[0] | trial.counts() | {"untrained": None, "gain": None}
+    result = tables[0] | task.counts() | {"untrained": None, "gain": None}
     if raw is not None:
         result |= {"untrained": tables[1], "gain": _gain(*scored, fixed_gallery=known is not None)}
-        result |= _unscaled(trial, raw, tables[1]["map_at_r"])
-    result |= {"worst_classes": trial.worst_classes(*scored), "confusions": trial.confusions()}
+        result |= _unscaled(task, raw, tables[1]["map_at_r"])
+    result |= {"worst_classes": task.worst_classes(*scored), "confusions": task.confusions()}
     if page is not None:
         from quotorch.search.pages import write_evaluation
 
-        write_evaluation(page, opened, result, trial)
+        write_evaluation(page, loaded, result, task)
     return result
 
 
@@ -101,22 +101,22 @@ def evaluate_episodes(
     run: Location, data: Data, given: dict[str, int], split: str, labels: Location | None, **options: Any
 ) -> Scores:
     """The accuracy on few-shot episodes. `given` holds some of ways, shots, queries and episodes."""
-    opened = OpenRun(run, options)
-    read = _read_queries(opened, data, split, labels, may_lack_ids=False)
-    opened.check_columns_were_used()
-    asked = opened.embed(read)
-    _warn_if_trained_on(opened, asked.samples)
+    loaded = LoadedRun(run, options)
+    read = _read_queries(loaded, data, split, labels, may_lack_ids=False)
+    loaded.check_columns_were_used()
+    asked = loaded.embed(read)
+    _warn_if_trained_on(loaded, asked.samples)
     sizes, shots = torch.tensor(list(Counter(asked.items.labels).values())), given.get("shots", 1)
     usual = {"ways": 5, "shots": shots, "queries": max(1, min(5, int(sizes.min()) - shots)), "episodes": 2000}
-    vectors, classes = asked.items.vectors.to(opened.machine.device), asked.items.labels
-    scores = few_shot_scores(vectors, classes, opened.model.comparer, **usual | given)
-    raw = _untrained(opened, asked, None)
+    vectors, classes = asked.items.vectors.to(loaded.machine.device), asked.items.labels
+    scores = few_shot_scores(vectors, classes, loaded.model.comparer, **usual | given)
+    raw = _untrained(loaded, asked, None)
     untrained = raw and few_shot_scores(unit_length(raw[0]), classes, **usual | given)
     return scores | {"samples": len(classes), "classes": len(sizes), "untrained": untrained}
 
 
 def _read(
-    opened: OpenRun,
+    loaded: LoadedRun,
     queries: Data,
     gallery: Data | None,
     split: str,
@@ -125,33 +125,33 @@ def _read(
 ) -> tuple[Embedded, Embedded | None]:
     if gallery is None and gallery_labels is not None:
         raise UserError("--gallery-labels needs --gallery")
-    asked = _read_queries(opened, queries, split, labels, may_lack_ids=gallery is not None)
+    asked = _read_queries(loaded, queries, split, labels, may_lack_ids=gallery is not None)
     known = None
     if gallery is not None:
-        known = opened.read(gallery, labelled=True, labels=gallery_labels, may_lack_ids=True)
-        opened.check_labels_agree(known.labels, asked.labels)
+        known = loaded.read(gallery, labelled=True, labels=gallery_labels, may_lack_ids=True)
+        loaded.check_labels_agree(known.labels, asked.labels)
     elif isinstance(asked, Samples) and {"isquery", "isgallery"} & set(asked.notes):
         known, gallery = asked, queries
-    opened.check_columns_were_used()
+    loaded.check_columns_were_used()
     if isinstance(asked, Samples):
-        _warn_if_trained_on(opened, asked)
+        _warn_if_trained_on(loaded, asked)
         asked = in_role(asked, "query", queries)
     if isinstance(known, Samples):
         known = in_role(known, "gallery", gallery)
-    return opened.embed(asked), None if known is None else opened.embed(known)
+    return loaded.embed(asked), None if known is None else loaded.embed(known)
 
 
 def _read_queries(
-    opened: OpenRun, data: Data, split: str, labels: Location | None, *, may_lack_ids: bool
+    loaded: LoadedRun, data: Data, split: str, labels: Location | None, *, may_lack_ids: bool
 ) -> Samples | Items:
     part = "test if divided" if split == "test" else split
-    return opened.read(data, labelled=True, split=part, labels=labels, may_lack_ids=may_lack_ids)
+    return loaded.read(data, labelled=True, split=part, labels=labels, may_lack_ids=may_lack_ids)
 
 
-def _warn_if_trained_on(opened: OpenRun, samples: Samples | None) -> None:
+def _warn_if_trained_on(loaded: LoadedRun, samples: Samples | None) -> None:
     if samples is None:
         return
-    description = opened.description
+    description = loaded.description
     readings = [samples, dataclasses.replace(samples, groups=None)]
     if description.settings.get("grouped"):
         with contextlib.suppress(UserError):
@@ -161,14 +161,14 @@ def _warn_if_trained_on(opened: OpenRun, samples: Samples | None) -> None:
 
 
 def _untrained(
-    opened: OpenRun, asked: Embedded, known: Embedded | None
+    loaded: LoadedRun, asked: Embedded, known: Embedded | None
 ) -> tuple[Tensor, Tensor | None] | None:
     reason = "an index holds none: give the data itself"
     try:
         if asked.samples is not None and (known is None or known.samples is not None):
-            features = opened.untrained_features(asked)
+            features = loaded.untrained_features(asked)
             assert features is not None
-            return features, None if known is None else opened.untrained_features(known)
+            return features, None if known is None else loaded.untrained_features(known)
     except UserError as error:
         reason = str(error)
     warnings.warn(f"the untrained features are not scored, as {reason}", stacklevel=1)
@@ -186,12 +186,12 @@ def _gain(trained: QueryScores, untrained: QueryScores, *, fixed_gallery: bool) 
     }
 
 
-def _unscaled(trial: Trial, raw: tuple[Tensor, Tensor | None], scaled: float) -> dict[str, float]:
+def _unscaled(task: QueryGallery, raw: tuple[Tensor, Tensor | None], scaled: float) -> dict[str, float]:
     """The untrained features' MAP@R as they are, if scaling them to length one made it worse."""
     lengths = raw[0].norm(dim=1)
     if float(lengths.max()) < 1.01 * float(lengths.min()):
         return {}
-    unscaled = float(trial.score(*raw, 1).average_precision.mean())
+    unscaled = float(task.score(*raw, 1).average_precision.mean())
     return {"unscaled_map_at_r": unscaled} if unscaled > scaled + _NOTICEABLE else {}
 
 

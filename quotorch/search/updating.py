@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.search.index import Index
 from quotorch.search.index_file import is_index, locked
-from quotorch.search.opened import Data, Location
+from quotorch.search.loaded_run import Data, Location
 
 
 def update_file(
@@ -31,6 +31,6 @@ def update_file(
             raise UserError(f"{path} is an index of another model: update it with that run")
         removed, left = index.remove(remove), len(index)
         replaced = 0 if data is None else index.add(data, split=split, labels=labels)
-        index._opened.check_columns_were_used()
+        index._loaded.check_columns_were_used()
         index._write(path)
     return index, {"added": max(0, len(index) - left), "replaced": replaced, "removed": removed}

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from quotorch._progress import Bar
+from quotorch._util.progress import Bar
 from quotorch.evaluation._nearest import ExactSearch
 from quotorch.metric.projection import Fitter, Recipe
 
@@ -26,7 +26,7 @@ LEAST_CLASS = 3  # of two samples that disagree, neither can be blamed
 
 
 @dataclass(frozen=True)
-class Doubt:
+class SuspectLabel:
     row: int
     chance: float  # that its label is wrong
     suggested: int
@@ -52,7 +52,7 @@ class _Fold:
             yield places, torch.stack([by_means, by_neighbours])
 
 
-def doubted_labels(features: Tensor, codes: Tensor, *, progress: bool) -> list[Doubt]:
+def doubted_labels(features: Tensor, codes: Tensor, *, progress: bool) -> list[SuspectLabel]:
     """The labels that are more likely wrong than right, the most doubtful first."""
     sizes, parts = codes.bincount(), _folds_of(codes)
     if len(sizes) < 2 or int(sizes.max()) < LEAST_CLASS:
@@ -81,7 +81,7 @@ def doubted_labels(features: Tensor, codes: Tensor, *, progress: bool) -> list[D
             near = zip(
                 fold.neighbours[place, first].tolist(), fold.distances[place, first].tolist(), strict=True
             )
-            doubts.append(Doubt(row, float(chances[row]), int(best[row]), list(near)))
+            doubts.append(SuspectLabel(row, float(chances[row]), int(best[row]), list(near)))
     return sorted(doubts, key=lambda doubt: -doubt.chance)
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 
 
 def token_from_environment() -> str | None:

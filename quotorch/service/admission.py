@@ -7,8 +7,8 @@ from collections.abc import Callable
 from quotorch.data import Samples
 from quotorch.models.names import MINILM
 from quotorch.service import archive, uploads
+from quotorch.service.declared_sizes import declared_size
 from quotorch.service.limits import MEGABYTE, Limits, at_most, check_offered
-from quotorch.service.stated import stated_size
 from quotorch.service.store import MOST_WARNINGS, Files
 from quotorch.training.methods.base import StepwiseMethod
 from quotorch.training.plan import Plan, make_plan
@@ -25,7 +25,7 @@ def examine(files: Files, given: Settings, limits: Limits, allow: Allow) -> tupl
     with files.upload.open("rb") as upload:
         archive.unpack(upload, files.data, limits)
     files.upload.unlink()
-    size = stated_size(files.data, limits)
+    size = declared_size(files.data, limits)
     allow(_memory_for(size, limits), _seconds_for(size))
     with warnings.catch_warnings(record=True) as raised:
         warnings.simplefilter("always", UserWarning)

@@ -12,14 +12,14 @@ from pydantic import BaseModel
 from starlette.routing import Match
 
 from quotorch import __version__
-from quotorch._errors import UserError
-from quotorch._table import printable
+from quotorch._util.errors import UserError
+from quotorch._util.table import printable
 from quotorch.service import disk, intake, results
-from quotorch.service.checker import Checker, CheckerError
 from quotorch.service.form import body_schema, job_form
 from quotorch.service.limits import LONGEST_MESSAGE, Limits, TooLargeError
 from quotorch.service.runner import Runner
 from quotorch.service.store import Job, QueueFullError, Store, StoreError
+from quotorch.service.validator_client import Validator, ValidatorError
 
 _Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 _REFUSALS = {
@@ -34,7 +34,7 @@ _REFUSALS = {
     507: "The server's disk is full.",
 }
 _REPORT_POLICY = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_CODES = {TooLargeError: 413, QueueFullError: 429, StoreError: 503, CheckerError: 503, OSError: 503}
+_CODES = {TooLargeError: 413, QueueFullError: 429, StoreError: 503, ValidatorError: 503, OSError: 503}
 
 
 class Refusal(BaseModel):
@@ -54,7 +54,7 @@ def _file(kind: str) -> dict[int | str, dict[str, Any]]:
     return responses | {200: {"content": {kind: {"schema": {"type": "string", "format": "binary"}}}}}
 
 
-def build_app(store: Store, runner: Runner, checker: Checker, limits: Limits, token: str) -> FastAPI:
+def build_app(store: Store, runner: Runner, validator: Validator, limits: Limits, token: str) -> FastAPI:
     async def authorized(credentials: _Credentials) -> None:
         if credentials is None or not secrets.compare_digest(
             credentials.credentials.encode(), token.encode()
@@ -98,7 +98,7 @@ def build_app(store: Store, runner: Runner, checker: Checker, limits: Limits, to
         async with job_form(request, limits) as (upload, text):
             settings = intake.settings_from(text, limits)
             async with admitting:
-                job = await anyio.to_thread.run_sync(intake.admit, upload, settings, store, checker, limits)
+                job = await anyio.to_thread.run_sync(intake.admit, upload, settings, store, validator, limits)
         if await request.is_disconnected():  # the client gave up, and will never learn the id
             await anyio.to_thread.run_sync(remove, job.id)
         return job

@@ -13,10 +13,10 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data.samples import is_image_name
+from quotorch.service.declared_sizes import ARRAYS, arrays_size
 from quotorch.service.limits import MEGABYTE, Limits, TooLargeError, at_most
-from quotorch.service.stated import ARRAYS, arrays_size
 from quotorch.service.uploads import ENTRY_BYTES, LISTING, TABLE
 
 _DEEPEST = 32

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 import httpx
 from pydantic import BaseModel, RootModel
 
-from quotorch._errors import UserError
-from quotorch._files import write_bytes
-from quotorch._progress import Bar
+from quotorch._util.errors import UserError
+from quotorch._util.files import write_bytes
+from quotorch._util.progress import Bar
 from quotorch.data import Samples
 from quotorch.data.images import check_images
 from quotorch.runs import storage

@@ -15,7 +15,7 @@ _TICKS = 30
 _UNSENT_BYTES = 2**16
 
 
-class _Patience:
+class _TimeAllowance:
     """It runs out while the server waits for the client, and each byte that moves restores a little."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class WatchedConnection(H11Protocol):
     """For an app that is wrapped in `watched`."""
 
     def __init__(self, *, app_state: dict[str, Any], **others: Any) -> None:
-        self._patience, self._unsent = _Patience(), 0
+        self._patience, self._unsent = _TimeAllowance(), 0
         super().__init__(app_state={**app_state, "patience": self._patience}, **others)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -85,7 +85,7 @@ def watched(app: ASGIApp) -> ASGIApp:
     """The app, which now tells its connection who is waiting for whom."""
 
     async def telling(scope: Scope, receive: Receive, send: Send) -> None:
-        patience: _Patience = scope["state"]["patience"]
+        patience: _TimeAllowance = scope["state"]["patience"]
 
         async def receiving() -> Message:
             with patience.transfer():

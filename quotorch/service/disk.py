@@ -6,7 +6,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from quotorch._files import sync
+from quotorch._util.files import sync
 
 FULL = "the server's disk is full: delete jobs that are no longer needed"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -9,7 +9,7 @@ from starlette.datastructures import UploadFile
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.service.limits import MEGABYTE, Limits, TooLargeError, at_most
 from quotorch.training.settings import Settings, named
 

@@ -5,12 +5,12 @@ import json
 import shutil
 from typing import IO
 
-from quotorch._errors import UserError
-from quotorch._files import sync
+from quotorch._util.errors import UserError
+from quotorch._util.files import sync
 from quotorch.service import disk
-from quotorch.service.checker import Checker
 from quotorch.service.limits import Limits, check_offered
 from quotorch.service.store import Job, Store
+from quotorch.service.validator_client import Validator
 from quotorch.training.methods.base import CUSTOM
 from quotorch.training.settings import Settings
 
@@ -29,14 +29,14 @@ def settings_from(text: str | bytes, limits: Limits) -> Settings:
     return settings
 
 
-def admit(upload: IO[bytes], given: Settings, store: Store, checker: Checker, limits: Limits) -> Job:
+def admit(upload: IO[bytes], given: Settings, store: Store, validator: Validator, limits: Limits) -> Job:
     """Queue the job, once its samples are on the disk. After a refusal, nothing of it is left."""
     files = store.new_files()
     try:
         files.work.mkdir(parents=True)
-        with upload, files.upload.open("wb") as copy:  # the checker needs a file with a name
+        with upload, files.upload.open("wb") as copy:  # the validator needs a file with a name
             shutil.copyfileobj(upload, copy)
-        count, notes = checker.ask(
+        count, notes = validator.ask(
             "upload", folder=str(files.folder), settings=given.as_dict(), limits=dataclasses.asdict(limits)
         )
         disk.sync_tree(files.folder)

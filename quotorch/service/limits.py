@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.models.names import MINILM
 from quotorch.training.common import CommonOptions
 

@@ -17,9 +17,9 @@ class ModelResponse(FileResponse):
     def __init__(self, files: Files) -> None:
         self._files = files
         with _gone_as_404(files):
-            stated = files.model.stat()
+            declared = files.model.stat()
         super().__init__(
-            files.model, media_type="application/zip", filename=f"{files.id}.zip", stat_result=stated
+            files.model, media_type="application/zip", filename=f"{files.id}.zip", stat_result=declared
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -13,7 +13,7 @@ from quotorch.service.processes import LESS_MEMORY, memory_of, spare_memory, spa
 from quotorch.service.store import Store, StoreError
 
 _POLL_SECONDS = 0.2
-_DOOMED_SECONDS = 3
+_SHUTDOWN_SECONDS = 3
 _RETRY_SECONDS = 3
 
 
@@ -76,7 +76,7 @@ class Runner:
             del self._workers[job]
         left = self._store.job(job)
         # What killed the worker may be about to reach the server too. That is no fault of the job.
-        if left is not None and not left.ended and not self._stopping.wait(_DOOMED_SECONDS):
+        if left is not None and not left.ended and not self._stopping.wait(_SHUTDOWN_SECONDS):
             reason = (
                 f"was killed by signal {-code}, perhaps for lack of memory"
                 if code < 0

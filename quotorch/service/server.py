@@ -12,14 +12,14 @@ import click
 import uvicorn
 from starlette.types import ASGIApp
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.service.access import token_from_environment
 from quotorch.service.app import build_app
-from quotorch.service.checker import Checker
 from quotorch.service.connections import WatchedConnection, watched
 from quotorch.service.limits import Limits
 from quotorch.service.runner import Runner
 from quotorch.service.store import Store
+from quotorch.service.validator_client import Validator
 
 
 def serve(
@@ -41,10 +41,10 @@ def serve(
         raise UserError(
             f"cannot listen on {host}, port {port} ({error.strerror}): change --host or --port"
         ) from error
-    runner, checker = Runner(store, machine, limits.memory_mb), Checker()
-    with listener, store.serving(), checker.running(), contextlib.suppress(KeyboardInterrupt):
+    runner, validator = Runner(store, machine, limits.memory_mb), Validator()
+    with listener, store.serving(), validator.running(), contextlib.suppress(KeyboardInterrupt):
         token = given or store.token()
-        checker.ask("options", machine=machine, **networks)
+        validator.ask("options", machine=machine, **networks)
         tempfile.tempdir = str(store.uploads)  # the system's may be memory
         if not quiet:
             shown = token if sys.stdout.isatty() else f"in {store.folder / 'token'}"  # so not in a log
@@ -52,7 +52,7 @@ def serve(
         if not quiet or not port:  # nothing else tells which port was picked
             click.echo(f"Serving on http://{f'[{host}]' if six else host}:{listener.getsockname()[1]}")
         with runner.running():
-            http_server(build_app(store, runner, checker, limits, token)).run([listener])
+            http_server(build_app(store, runner, validator, limits, token)).run([listener])
 
 
 def http_server(app: ASGIApp) -> uvicorn.Server:

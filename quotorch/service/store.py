@@ -18,8 +18,8 @@ from typing import Any, Literal
 import filelock
 from pydantic import BaseModel, Field
 
-from quotorch._errors import UserError
-from quotorch._files import sync, write_bytes
+from quotorch._util.errors import UserError
+from quotorch._util.files import sync, write_bytes
 from quotorch.service import disk
 
 FORMAT_VERSION = 1

@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data import Samples
 from quotorch.data.cells import key_of
 from quotorch.data.columns import LABEL_HEADERS
@@ -12,8 +12,8 @@ from quotorch.data.reading import read_npy
 from quotorch.data.samples import GUESSED, Columns
 from quotorch.data.sheets import PARQUET_SUFFIXES
 from quotorch.data.table import read_table
+from quotorch.service.declared_sizes import parquet_size
 from quotorch.service.limits import MEGABYTE, Limits, at_most
-from quotorch.service.stated import parquet_size
 
 TABLE_SUFFIXES = (".csv", ".tsv", *PARQUET_SUFFIXES)
 _LONGEST_LINE = MEGABYTE

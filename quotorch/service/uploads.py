@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, RootModel
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data import Samples
 from quotorch.data.arrays import naming_damage, read_arrays
 from quotorch.data.folders import read_folder, unwrapped
 from quotorch.data.samples import Columns
 from quotorch.runs import storage
+from quotorch.service.declared_sizes import ARRAYS
 from quotorch.service.limits import LONGEST_MESSAGE, MEGABYTE, UNLIMITED, Limits, TooLargeError, at_most
-from quotorch.service.stated import ARRAYS
 from quotorch.service.tables import read_loose_files
 
 # The client lists each image and its label in this file, so that any text can be a label.

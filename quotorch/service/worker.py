@@ -11,10 +11,10 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from quotorch._errors import UserError
-from quotorch._files import replacing
-from quotorch._machine import choose_machine
-from quotorch._table import printable
+from quotorch._torch.machine import choose_machine
+from quotorch._util.errors import UserError
+from quotorch._util.files import replacing
+from quotorch._util.table import printable
 from quotorch.models.text import CutTextWarning
 from quotorch.runs.folder import Run
 from quotorch.service import disk, uploads

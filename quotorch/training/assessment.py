@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quotorch._magnitudes import unit_length
+from quotorch._util.magnitudes import unit_length
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
 from quotorch.metric.splits import MOST_SCORED, some_rows, split

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from quotorch.data.holdout import Holdout
-from quotorch.metric.choosing import USUAL_ITERATIONS, Search, Trial
 from quotorch.metric.projection import Projection
+from quotorch.metric.selection import USUAL_ITERATIONS, Search, Trial
 from quotorch.metric.splits import split
 from quotorch.training.assessment import Outcome, precisions_of, summarize
-from quotorch.training.calibrating import calibration_of, measure_flattery
+from quotorch.training.calibrating import calibration_of, measure_gap
 from quotorch.training.task import Task, Watch
 
 
@@ -56,18 +56,18 @@ def train_by_learner(task: Task, watch: Watch) -> Outcome:
         chosen=dataclasses.asdict(recipe),
         trials=[trial.as_dict() for trial in trials],
     )
-    flattery = None
+    gap = None
     if holdout.kind == "classes":  # `classify` meets new samples of known classes, so hold out some of those
         part = split(task.codes, torch.arange(len(task.codes)), 0.2, by_classes=False, seed=s.seed)
         if part is not None and not part.by_classes:
             other = search.fit(part.fitted, recipe, "calibrating")
-            flattery = measure_flattery(
+            gap = measure_gap(
                 task, Holdout("samples", part.fitted, part.scored), lambda rows: other(task.features[rows])
             )
-    flattery = flattery or measure_flattery(task, holdout, task.embed)
+    gap = gap or measure_gap(task, holdout, task.embed)
     if s.refit:
         _embeddings_under(search.fit(torch.arange(len(task.codes)), recipe, "refitting"), task)
-    return Outcome(summary, embeddings.cpu(), calibration=calibration_of(task, flattery))
+    return Outcome(summary, embeddings.cpu(), calibration=calibration_of(task, gap))
 
 
 @torch.no_grad()

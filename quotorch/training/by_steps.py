@@ -6,7 +6,7 @@ from torch import nn
 from quotorch.runs import checkpoint
 from quotorch.runs.folder import Run
 from quotorch.training.assessment import Outcome, summarize
-from quotorch.training.calibrating import calibration_of, measure_flattery
+from quotorch.training.calibrating import calibration_of, measure_gap
 from quotorch.training.fitting import fit
 from quotorch.training.task import Task, Watch
 
@@ -27,7 +27,7 @@ def train_by_steps(task: Task, run: Run, watch: Watch) -> Outcome:
         result.fair_precisions,
         kept_before_switch=result.criterion.awaits_switch(),
     )
-    embeddings, flattery = task.embed(holdout.validation).cpu(), measure_flattery(task, holdout, task.embed)
+    embeddings, gap = task.embed(holdout.validation).cpu(), measure_gap(task, holdout, task.embed)
     if settings.refit:
         everything = torch.arange(len(task.codes))
         learners.load_state_dict(untaught)
@@ -35,4 +35,4 @@ def train_by_steps(task: Task, run: Run, watch: Watch) -> Outcome:
         task.start(everything)
         if result.best_epoch:
             fit(task, everything, epochs=result.best_epoch, watch=watch)
-    return Outcome(summary, embeddings, result.class_weights, calibration_of(task, flattery))
+    return Outcome(summary, embeddings, result.class_weights, calibration_of(task, gap))

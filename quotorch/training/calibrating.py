@@ -17,13 +17,13 @@ _MOST_REFERENCES = 20_000
 
 
 @dataclass(frozen=True)
-class Flattery:
+class TrainHoldoutGap:
     by_classes: bool
     held_out: Probes
     trained: Probes
 
 
-def measure_flattery(task: Task, holdout: Holdout, embed: Callable[[Tensor], Tensor]) -> Flattery | None:
+def measure_gap(task: Task, holdout: Holdout, embed: Callable[[Tensor], Tensor]) -> TrainHoldoutGap | None:
     """`embed` gives the embeddings of some rows, under a model that saw only `holdout.training`."""
     if holdout.kind == "nothing":
         return None
@@ -36,13 +36,13 @@ def measure_flattery(task: Task, holdout: Holdout, embed: Callable[[Tensor], Ten
         if not len(new):
             return None
         held_out = probe(search, codes[known], embed(new).float().cpu(), codes[new], False)
-    return Flattery(holdout.kind == "classes", held_out, probe_itself(search, codes[known]))
+    return TrainHoldoutGap(holdout.kind == "classes", held_out, probe_itself(search, codes[known]))
 
 
-def calibration_of(task: Task, flattery: Flattery | None) -> Calibration | None:
+def calibration_of(task: Task, gap: TrainHoldoutGap | None) -> Calibration | None:
     """Call this once the model is the one that is saved."""
-    if flattery is None:
+    if gap is None:
         return None
     seen = torch.arange(len(task.codes)) if task.settings.refit else task.plan.holdout.training
-    notes = CalibrationNotes(held_out="classes" if flattery.by_classes else "samples", trained_on=len(seen))
-    return Calibration(flattery.held_out, flattery.trained.distances, task.embed(sampled(seen)).cpu(), notes)
+    notes = CalibrationNotes(held_out="classes" if gap.by_classes else "samples", trained_on=len(seen))
+    return Calibration(gap.held_out, gap.trained.distances, task.embed(sampled(seen)).cpu(), notes)

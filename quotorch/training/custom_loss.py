@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.training.methods.base import Loss
 
 
@@ -23,14 +23,14 @@ def check_all_are_trained(loss: Tensor, objective: nn.Module, earlier: set[Tenso
             seen.add(node)
             nodes += [following for following, _ in node.next_functions]
     leaves = (getattr(node, "variable", None) for node in seen)
-    strays = {leaf for leaf in leaves if isinstance(leaf, Tensor)} - set(objective.parameters())
-    shapes = [tuple(one.shape) for one in strays if isinstance(one, nn.Parameter) or one in earlier]
+    untrained_leaves = {leaf for leaf in leaves if isinstance(leaf, Tensor)} - set(objective.parameters())
+    shapes = [tuple(one.shape) for one in untrained_leaves if isinstance(one, nn.Parameter) or one in earlier]
     if shapes:
         raise UserError(
             f"the loss has weights of shape {max(shapes)} that would never be trained: give a torch module "
             "that holds them as parameters, or freeze them with requires_grad_(False)"
         )
-    return strays
+    return untrained_leaves
 
 
 class WatchedFunction:

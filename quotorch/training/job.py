@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from quotorch._errors import UserError
-from quotorch._machine import Machine, check_precision, choose_machine, joining_ranks
-from quotorch._old_formats import settings_to_resume
+from quotorch._torch.machine import Machine, check_precision, choose_machine, joining_ranks
+from quotorch._util.errors import UserError
+from quotorch._util.old_formats import settings_to_resume
 from quotorch.data import Samples, read_samples
 from quotorch.data.memory import samples_in_memory
 from quotorch.data.samples import Columns

@@ -11,8 +11,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from quotorch._errors import UserError
-from quotorch._progress import Bar
+from quotorch._util.errors import UserError
+from quotorch._util.progress import Bar
 from quotorch.training.custom_loss import check_all_are_trained
 from quotorch.training.methods.base import Criterion, Loss
 
@@ -78,7 +78,7 @@ def train_epochs(
     """
     scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
     steps = len(batches)
-    strays: set[Tensor] = set()
+    untrained_leaves: set[Tensor] = set()
     with Bar(
         total=epochs * steps, initial=done * steps, desc=label, disable=label is None, unit="step"
     ) as bar:
@@ -89,8 +89,8 @@ def train_epochs(
             for batch in batches:
                 optimizer.zero_grad()
                 loss, embeddings = objective(*batch)
-                if not losses or (strays and len(losses) == 1):
-                    strays = check_all_are_trained(loss, objective, strays)
+                if not losses or (untrained_leaves and len(losses) == 1):
+                    untrained_leaves = check_all_are_trained(loss, objective, untrained_leaves)
                 scaler.scale(loss).backward()
                 scaler.step(optimizer)
                 scaler.update()

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quotorch._errors import UserError
-from quotorch._labels import encode_labels
-from quotorch._magnitudes import check_magnitudes
+from quotorch._util.errors import UserError
+from quotorch._util.labels import encode_labels
+from quotorch._util.magnitudes import check_magnitudes
 from quotorch.data import Samples
 from quotorch.data.holdout import TOO_LITTLE, Holdout, hold_out, without_lone_samples
 from quotorch.data.samples import some_of

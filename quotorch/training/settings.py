@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from pydantic import ValidationError, create_model, field_validator
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.models.names import SCRATCH
 from quotorch.training.common import CommonOptions
 from quotorch.training.methods import METHODS

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quotorch._machine import Machine
-from quotorch._magnitudes import unit_length
-from quotorch._precision import off_mps
+from quotorch._torch.machine import Machine
+from quotorch._torch.precision import off_mps
+from quotorch._util.magnitudes import unit_length
 from quotorch.data import Samples
 from quotorch.metric.splits import some_rows
 from quotorch.models.backbones import Backbone, build_backbone, rebuild_backbone

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from quotorch._checks import check_positive
+from quotorch._util.checks import check_positive
 from quotorch.verify._slope import Curve
 
 # A wrong term lowers a Taylor slope by 1, so a slope may fall this far short and still pass.

@@ -7,8 +7,7 @@ import geoopt
 import torch
 from torch import Tensor
 
-from quotorch._precision import widest
-from quotorch._protocols import has_vertical
+from quotorch._torch.precision import widest
 from quotorch.optim import RiemannianAdam, RiemannianRMSprop, RiemannianSGD
 from quotorch.verify._check import Measure, SkipError, worst
 from quotorch.verify._probe import Probe, noise_like
@@ -30,10 +29,10 @@ def rank_loss(probe: Probe, x: Tensor) -> Measure:
     The cost is ‖xxᵀ − ZZᵀ‖²/4 + c·‖x − ZZᵀx‖²/2, where Z has half of x's rank, and the start is near Z. With
     c = 0 the fit is exact. With c = 1 the second term holds the other half of x at zero, as a penalty would.
     """
-    probe, x = next(as_stepped(probe, x))
+    probe, x = as_stepped(probe, x)
     if (
         x.dim() < 2
-        or not has_vertical(probe.manifold, forwarded=True)
+        or not hasattr(probe.manifold, "proj_vertical")
         or probe.off_manifold(2 * x).residual > 0.1
     ):
         raise SkipError("the manifold's points cannot come near a lower rank")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from quotorch._parameters import has_manifold
+from quotorch._geometry.parameters import has_manifold
 from quotorch.verify._check import (
     SLOPE_TOLERANCE,
     FaultError,

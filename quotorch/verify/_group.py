@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quotorch._precision import widest
-from quotorch._protocols import has_layout, has_vertical
+from quotorch._geometry.manifold import unscaled
+from quotorch._geometry.weights import WeightManifold
+from quotorch._torch.precision import widest
 from quotorch.verify._probe import checked
 from quotorch.verify._state import seeded
 
@@ -17,20 +18,20 @@ Action = Callable[[Tensor, float], Tensor]
 class Layout:
     """Converts a manifold's points to their (n, p) matrices and back, and rotates them.
 
-    The conversion changes nothing unless the manifold is a `WeightLayout`.
+    The conversion changes nothing unless the manifold is that of a layer's weight.
     """
 
     def __init__(self, manifold: Any) -> None:
         self.base = manifold
         self.to_matrix: Callable[[Tensor], Tensor] = lambda x: x
         self.from_matrix: Callable[[Tensor], Tensor] = lambda x: x
-        if has_layout(manifold, forwarded=True):
+        if isinstance(manifold := unscaled(manifold), WeightManifold):
             self.base = manifold.base
             self.to_matrix, self.from_matrix = manifold.to_matrix, manifold.from_matrix
 
     @property
     def is_quotient(self) -> bool:
-        return has_vertical(self.base, forwarded=True)
+        return hasattr(self.base, "proj_vertical")
 
     def proj_vertical(self, x: Tensor, u: Tensor) -> Tensor:
         vertical = self.base.proj_vertical(self.to_matrix(x.clone()), self.to_matrix(u.clone()))

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from quotorch._parameters import manifold_of
-from quotorch._precision import widest
+from quotorch._geometry.parameters import manifold_of
+from quotorch._torch.precision import widest
 from quotorch.verify._check import Check, FaultError, Measure, SkipError, run_check, tolerance_for
 from quotorch.verify._group import Layout
 from quotorch.verify._objective import Loss, Objective, objectives

@@ -9,7 +9,7 @@ import geoopt
 import torch
 from torch import Tensor
 
-from quotorch._checks import check_choice, check_count
+from quotorch._util.checks import check_choice, check_count
 from quotorch.verify import _descent, _motion, _quotient, _stepping, _tangent
 from quotorch.verify._check import CHECKED_DTYPES, Check, Measure, describe, run_check, tolerance_for, worst
 from quotorch.verify._group import Action, Layout
@@ -93,10 +93,9 @@ def check_manifold(
         "transport continuity": _motion.transport_continuity,
         "transport linearity": _motion.transport_linearity,
         "drift": drift,
-        "stepper gradient": _stepping.stepper_gradient,
-        "stepper free gradient": _stepping.stepper_free_gradient,
-        "stepper move": _stepping.stepper_move,
-        "stepper mean square": _stepping.stepper_mean_square,
+        "second moment": _stepping.second_moment,
+        "damped gradient": _stepping.damped_gradient,
+        "kernel": _stepping.kernel,
         "rank loss": _descent.rank_loss,
         "group invariance": partial(_quotient.group_invariance, action=action, layout=layout),
         "horizontal vs vertical": partial(_quotient.horizontal_vertical, action=action, layout=layout),

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quotorch._parameters import manifold_of
-from quotorch._precision import in_precision, widest, working_dtype
-from quotorch._protocols import has_layout
-from quotorch._sharding import whole
+from quotorch._geometry.parameters import manifold_of
+from quotorch._geometry.weights import WeightManifold
+from quotorch._torch.precision import in_precision, widest, working_dtype
+from quotorch._torch.sharding import whole
 from quotorch.verify._check import Check, FaultError, Measure, SkipError, run_check, tolerance_for
 from quotorch.verify._probe import Probe, gap, name_of
 from quotorch.verify._report import Report
@@ -42,7 +42,11 @@ def check_model(model: torch.nn.Module, *, tolerance: float | None = None) -> Re
             rows.append(run_check(name, partial(_distance, probe, weight, tolerance), probe.tolerance))
     for path, layer in model.named_modules():
         own = dict(layer.named_parameters(recurse=False))
-        if "scale" in own and has_layout(manifold_of(own.get("weight"))) and (fault := _fault(own["scale"])):
+        if (
+            "scale" in own
+            and isinstance(manifold_of(own.get("weight")), WeightManifold)
+            and (fault := _fault(own["scale"]))
+        ):
             note = f"the scale {fault}, as if it was never initialized: call the layer's `reset_parameters`"
             rows.append(Check(f"{path}.scale".lstrip("."), "failed", note=note))
     nothing = Check("constrained weights", "skipped", note="no parameter has a manifold")
@@ -72,7 +76,7 @@ def _distance(probe: Probe, weight: Tensor, tolerance: float | None) -> Measure:
 
 def _described(manifold: Any, weight: Tensor) -> str:
     note = f"{name_of(manifold)}, {tuple(weight.shape)}"
-    if has_layout(manifold) and (matrices := manifold.to_matrix(weight)).dim() > 2:
+    if isinstance(manifold, WeightManifold) and (matrices := manifold.to_matrix(weight)).dim() > 2:
         note += f", {len(matrices)} blocks"
     moved = getattr(manifold, "moved", None)
     return note + (f", moved {moved:.1%} at the start" if moved else "")

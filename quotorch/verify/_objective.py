@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from quotorch._checks import check_count
-from quotorch._parameters import manifold_of
-from quotorch._sharding import is_sharded
+from quotorch._geometry.parameters import manifold_of
+from quotorch._torch.sharding import is_sharded
+from quotorch._util.checks import check_count
 from quotorch.verify._check import CHECKED_DTYPES
 from quotorch.verify._state import seeded
 

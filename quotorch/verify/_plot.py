@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from quotorch._files import save_figure
+from quotorch._util.files import save_figure
 from quotorch.verify._check import Check
 from quotorch.verify._slope import Curve
 

@@ -8,7 +8,7 @@ import geoopt
 import torch
 from torch import Tensor
 
-from quotorch._precision import widest
+from quotorch._torch.precision import widest
 from quotorch.verify._check import FaultError, Measure, SkipError, describe
 
 

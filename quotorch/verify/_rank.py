@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quotorch._precision import widest
+from quotorch._torch.precision import widest
 from quotorch.verify._check import Measure, UndecidedError
 from quotorch.verify._group import Action, Layout, orbit_direction
 from quotorch.verify._probe import Probe, dot, noise_like, size

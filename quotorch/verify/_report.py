@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from quotorch._table import format_table
+from quotorch._util.table import format_table
 from quotorch.verify._check import Check
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from quotorch._precision import no_autocast
+from quotorch._torch.precision import no_autocast
 
 
 @contextlib.contextmanager

@@ -1,132 +1,102 @@
-"""Checks of what the optimizers call: a manifold's `stepper`, or else its `component_inner`.
+"""Checks of what the optimizers run beside geoopt's methods: second moments, damping and kernels."""
 
-They use a stepper just as the optimizers do, so it may leave a vector unprojected until `project_`.
-"""
-
-import contextlib
 import math
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from quotorch._protocols import Stepper, has_free_gradient, has_stepper, layout_and_base
+from quotorch._geometry.manifold import Manifold, QuotientManifold
+from quotorch._geometry.steps import Step, step_at, step_by_formulas
+from quotorch._geometry.weights import WeightManifold
 from quotorch.verify._check import FaultError, Measure, SkipError, worst
 from quotorch.verify._group import Layout
-from quotorch.verify._probe import MissingError, Probe, checked, dot, gap, noise_like, pairings, size
-
-_DECAY = 0.5
+from quotorch.verify._probe import Probe, checked, dot, gap, noise_like, pairings, size
 
 
-def as_stepped(probe: Probe, x: Tensor) -> Iterator[tuple[Probe, Tensor]]:
-    """The manifold and the point as an optimizer sees them, in each memory layout of a matrix."""
-    layout, manifold = layout_and_base(probe.manifold)
-    if layout is not None:
-        x = layout.to_matrix(x)
-    if not has_stepper(manifold):
-        raise SkipError("no `stepper`: the optimizers call the methods above")
-    probe = Probe(manifold, probe.tolerance)
-    yield probe, x.contiguous()
-    if x.dim() >= 2:
-        yield probe, x.mT.contiguous().mT
+def as_stepped(probe: Probe, x: Tensor) -> tuple[Probe, Tensor]:
+    """The manifold and the point as an optimizer sees them."""
+    manifold = probe.manifold
+    if isinstance(manifold, WeightManifold):
+        manifold, x = manifold.base, manifold.to_matrix(x)
+    if not isinstance(manifold, Manifold):
+        raise SkipError("the optimizers call only the methods above")
+    return Probe(manifold, probe.tolerance), x
 
 
-def _laid_like(x: Tensor, u: Tensor) -> Tensor:
-    return torch.empty_like(x).copy_(u)
-
-
-def _projected(stepper: Stepper, x: Tensor, u: Tensor) -> Tensor:
-    u = _laid_like(x, u)
-    result = checked("project_", stepper.project_(u), x)
-    if not torch.equal(result, u):
-        raise FaultError("`project_` does not work in place")
-    return result
-
-
-def _noted(probe: Probe, residual: float, note: str) -> Measure:
-    return Measure(residual, note if residual > probe.tolerance else "")
-
-
-def stepper_gradient(probe: Probe, x: Tensor) -> Measure:
-    return worst(one for view in as_stepped(probe, x) for one in _gradients(*view))
-
-
-def _gradients(probe: Probe, x: Tensor) -> Iterator[Measure]:
-    euclidean = (probe.tangent(x) + noise_like(x) / 2) * (size(x) or 1.0)
-    for method in ("egrad2rgrad", "proju"):
-        for decay in (0.0, _DECAY):
-            stepper, given = probe.attempt("stepper", x), _laid_like(x, euclidean)
-            raw = checked("gradient", stepper.gradient(given, decay=decay, projected=method == "proju"), x)
-            if not torch.equal(given, euclidean):
-                raise FaultError("`gradient` writes into its argument, which is a parameter's `.grad`")
-            found, plain = _projected(stepper, x, raw), probe.call(method, x, euclidean)
-            # A stepper may apply the metric to the decay term, or only project it.
-            defect = min(gap(found, plain + decay * probe.call(way, x, x)) for way in {method, "proju"})
-            note = f"`project_` of `gradient`{' with decay' if decay else ''} differs from `{method}`"
-            yield _noted(probe, defect, note)
-
-
-def stepper_free_gradient(probe: Probe, x: Tensor) -> Measure:
-    return worst(one for view in as_stepped(probe, x) for one in _free_gradients(*view))
-
-
-def _free_gradients(probe: Probe, x: Tensor) -> Iterator[Measure]:
-    """The free gradient v must solve g(v, w) + η⟨v, w⟩ = ⟨∇, w⟩ for every ambient w.
-
-    The damping η is either zero, or the length of the exact gradient.
-    """
-    if not has_free_gradient(probe.attempt("stepper", x)):
-        raise SkipError("no `free_gradient`: the optimizers project their steps")
-    noise = noise_like(x) * (size(x) or 1.0)
+def damped_gradient(probe: Probe, x: Tensor) -> Measure:
+    """The direction v must solve g(v, w) + η⟨v, w⟩ = ⟨∇, w⟩ for every w, with η zero or ‖grad‖."""
+    probe, x = as_stepped(probe, x)
+    if not isinstance(probe.manifold, QuotientManifold):
+        raise SkipError("the optimizers follow the exact gradient")
+    noise, defects = noise_like(x) * (size(x) or 1.0), []
     for scale in (1.0, 1e-3):
-        # An invariant loss has no gradient along the orbit.
-        euclidean = scale * (noise - Layout(None).along_orbit(x, noise))
-        given = _laid_like(x, euclidean)
-        plain, decayed = (
-            checked("free_gradient", probe.attempt("stepper", x).free_gradient(given, decay=decay), x).clone()
-            for decay in (0.0, _DECAY * scale)
-        )
-        if not torch.equal(given, euclidean):
-            raise FaultError("`free_gradient` writes into its argument, which is a parameter's `.grad`")
+        euclidean = scale * (noise - Layout(None).along_orbit(x, noise))  # as that of an invariant loss
+        found = checked("damped_inverse_metric", step_at(probe.manifold, x).gradient(euclidean.clone()), x)
         exact = probe.call("egrad2rgrad", x, euclidean)
-        ws = [w / (size(w) or 1.0) for w in (plain, euclidean, exact, *(noise_like(x) for _ in range(3)))]
-        metric, wanted = pairings(probe.metric(x), [plain], ws), pairings(dot, [euclidean], ws)
+        ws = [w / (size(w) or 1.0) for w in (found, euclidean, exact, *(noise_like(x) for _ in range(3)))]
+        metric, wanted = pairings(probe.metric(x), [found], ws), pairings(dot, [euclidean], ws)
         lengths = probe.attempt("inner", x, exact, keepdim=True).abs().sqrt()  # one for each point of a batch
-        defect = min(gap(metric + pairings(dot, [eta * plain], ws), wanted) for eta in (0.0, lengths))
-        yield _noted(probe, defect, "`free_gradient` is neither the metric's gradient nor the damped one")
-        defect = gap(decayed, plain + _DECAY * scale * x)
-        yield _noted(probe, defect, "`free_gradient` does not add decay·x")
+        defects += [min(gap(metric + pairings(dot, [eta * found], ws), wanted) for eta in (0.0, lengths))]
+    note = "the direction of a step is neither the metric's gradient nor the damped one"
+    return Measure(max(defects), note * (max(defects) > probe.tolerance))
 
 
-def stepper_move(probe: Probe, x: Tensor) -> Measure:
-    return worst(one for view in as_stepped(probe, x) for one in _moves(*view))
+def kernel(probe: Probe, x: Tensor) -> Measure:
+    """The kernel that a step would run, against the formulas, in both memory layouts of a matrix."""
+    probe, x = as_stepped(probe, x)
+    layouts = (x.contiguous(), x.mT.contiguous().mT) if x.dim() > 1 else (x,)
+    found = [
+        one for at in layouts for projects in (False, True) for one in _kernel_errors(probe, at, projects)
+    ]
+    if not found:
+        raise SkipError("there is none here: a step runs the formulas")
+    return worst(found)
 
 
-def _moves(probe: Probe, x: Tensor) -> Iterator[Measure]:
+def _kernel_errors(probe: Probe, x: Tensor, projects: bool) -> Iterator[Measure]:
+    def steps(at: Tensor) -> tuple[Step, Step]:
+        fast = step_at(
+            probe.manifold, at.clone(), projects=projects, state=lambda _, like: torch.zeros_like(like)
+        )
+        return fast, step_by_formulas(probe.manifold, at.clone(), projects=projects)
+
+    def laid_like_x(u: Tensor) -> Tensor:
+        return torch.empty_like(x).copy_(u)
+
+    def measure(defect: float, what: str) -> Measure:
+        allowed = max(probe.tolerance, fast.tolerance)
+        return Measure(
+            defect, type(fast).__name__ + f": {what} from the formulas'" * (defect > allowed), allowed
+        )
+
+    fast, plain = steps(x)
+    if type(fast) is type(plain):
+        return
+    euclidean = laid_like_x((probe.tangent(x) + noise_like(x) / 2) * (size(x) or 1.0))
+    given = euclidean.clone()
+    ends = [one.project_(one.gradient(given, 0.5, projected=projects).clone()) for one in (fast, plain)]
+    if not torch.equal(given, euclidean):
+        raise FaultError("a step writes into a parameter's `.grad`")
+    yield measure(gap(*ends), "its gradient differs")
     u, v = probe.step(x), probe.tangent(x)
-    # Divide errors by the geometric mean of the point's size and the step's. The point's alone would hide a
-    # wrong step of a large matrix, and the step's alone would show mere rounding.
-    scale = math.sqrt(max(size(x), size(u)) * size(u))
-    # Try the length as a number and as a tensor. Momentum is both the direction and a carried vector.
-    for length, carries in ((-1.0, False), (-0.05, True), (x.real.new_tensor(-0.8), True)):
-        y, direction, step = x.clone(), _laid_like(x, u), length * u
-        carried = [direction, _laid_like(x, v)] if carries else []
-        probe.manifold.stepper(y).move_(direction, length, *carried)
-        defect = size(checked("move_", y, x) - probe.call("retr", x, step)) / scale
-        yield _noted(probe, defect, "`move_` differs from `retr`")
-        yield _noted(probe, probe.off_manifold(y).residual, "`move_` leaves the manifold")
-        for before, after in zip((u, v), carried, strict=False):
-            with contextlib.suppress(MissingError):
-                expected = checked("retr_transp", probe.attempt("retr_transp", x, step, before)[1], x)
-                defect = gap(_projected(probe.attempt("stepper", y), x, after), expected)
-                yield _noted(probe, defect, "`project_` of a carried vector differs from `retr_transp`")
+    # Errors are divided by the geometric mean of the point's size and the step's. The point's alone would
+    # hide a wrong step of a large matrix, and the step's alone would show mere rounding.
+    for length in (-1.0, -0.01, x.real.new_tensor(-0.8)):
+        both, vectors = steps(x), [laid_like_x(v), laid_like_x(v)]
+        for one, vector in zip(both, vectors, strict=True):
+            one.retract_(laid_like_x(u), length, vector)
+        y, step = both[1].x, size(length * u)
+        scale = step if fast.tolerance else math.sqrt(max(size(x), size(u)) * size(u))
+        yield measure(size(checked("retr", both[0].x, x) - y) / scale, "its retraction differs")
+        yield measure(gap(*(probe.call("proju", y, one) for one in vectors)), "its transport differs")
+        if (off := probe.off_manifold(both[0].x)).residual > probe.tolerance:
+            raise FaultError(f"{type(fast).__name__} leaves the manifold by {off.residual:.1e}")
 
 
-def stepper_mean_square(probe: Probe, x: Tensor) -> Measure:
-    return worst(
-        _second_moment("mean_square", base.attempt("stepper", at).mean_square, base.tangent(at))
-        for base, at in as_stepped(probe, x)
-    )
+def second_moment(probe: Probe, x: Tensor) -> Measure:
+    probe, x = as_stepped(probe, x)
+    return _second_moment("second_moment", lambda u: probe.attempt("second_moment", x, u), probe.tangent(x))
 
 
 def component_inner(probe: Probe, x: Tensor) -> Measure:

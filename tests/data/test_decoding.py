@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
-from quotorch._machine import choose_machine
+from quotorch._torch.machine import choose_machine
 from quotorch.data.decoding import DOUBT, open_image
 from quotorch.data.images import Preprocessing, check_images
 from quotorch.models import features

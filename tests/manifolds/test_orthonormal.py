@@ -16,7 +16,8 @@ from hypothesis import given
 from torch.optim.swa_utils import AveragedModel
 
 import quotorch as qt
-from quotorch.manifolds import Grassmann, SpecialOrthogonal, Stiefel, _qr
+from quotorch.manifolds import Grassmann, SpecialOrthogonal, Stiefel
+from quotorch.manifolds._kernels import BlockedQR
 from tests.helpers import OPTIMIZERS, cases, close, drift, wide
 from tests.manifolds.kinds import KINDS, each_kind, each_retraction
 
@@ -260,7 +261,7 @@ class TestInAModel:
         train([eager], build([eager.weight]))
         optimizer = build([compiled.weight])
         train([compiled], optimizer, step=torch.compile(optimizer.step, fullgraph=True, backend="aot_eager"))
-        monkeypatch.setattr("quotorch._device.reads_are_free", lambda _: False)
+        monkeypatch.setattr("quotorch._torch.devices.reads_are_free", lambda _: False)
         train([branch_free], build([branch_free.weight]))
         close(compiled.weight, eager.weight)
         close(branch_free.weight, eager.weight)
@@ -326,7 +327,7 @@ def test_an_average_of_subspaces_ignores_their_bases():
 def test_a_wide_step_by_blocks_is_householders_qr(length, dtype, shape):
     x = torch.linalg.qr(torch.randn(shape, dtype=dtype)).Q
     y = x + length / 18 * (330 / shape[0]) ** 0.5 * qt.manifolds.Stiefel().proju(x, torch.randn_like(x))
-    _qr.write_q_factor_(x, y)
-    expected = _qr.householder_q(y.to(torch.complex128))
+    BlockedQR(Stiefel(), x)._write_q_factor_(y)
+    expected = Stiefel().retr(y.to(torch.complex128), torch.zeros_like(y))
     assert (x - expected).abs().max() < (1e-6 if length < 1 else 1e-4)
     assert drift(x) < 3e-6

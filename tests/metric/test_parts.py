@@ -7,10 +7,10 @@ import torch
 
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
-from quotorch.metric.choosing import Trial
 from quotorch.metric.neighbourhoods import Neighbourhoods
 from quotorch.metric.projection import Fitter, Recipe
-from quotorch.metric.splits import deal, split
+from quotorch.metric.selection import Trial
+from quotorch.metric.splits import into_chunks, split
 from tests.helpers import close
 
 
@@ -66,7 +66,7 @@ def test_a_strong_pull_keeps_the_start_and_a_weak_one_lowers_the_loss():
 @pytest.mark.parametrize("sizes", [[2] * 10_000, [9000, 9000], [15_000, *[3] * 2000, 1]], ids=len)
 def test_chunks_are_even_and_keep_classmates_together(sizes):
     codes = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
-    chunks = deal(codes, torch.arange(len(codes)), seed=0)
+    chunks = into_chunks(codes, torch.arange(len(codes)), seed=0)
     assert torch.equal(torch.cat(chunks).sort().values, torch.arange(len(codes)))
     assert all(1800 <= len(chunk) <= 2200 for chunk in chunks)
     runs = [codes[chunk].unique_consecutive(return_counts=True) for chunk in chunks]

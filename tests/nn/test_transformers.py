@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import pickle
+import pickletools
 
 import geoopt
 import pytest
@@ -113,15 +114,34 @@ def test_a_layer_that_is_added_to_a_copy_of_a_model_is_recorded(tmp_path):
     assert list(record["weights"]) == ["bert.pooler.extra.weight"]
 
 
-def test_one_search_of_memory_serves_all_copied_layers_and_built_ones_need_none(monkeypatch):
-    qt.nn.constrain(tiny("bert").classifier, Stiefel())
-    searches, get_objects = [], gc.get_objects
-    monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or get_objects())
-    built = nn.Sequential(*(nn.Sequential(nn.Linear(3, 3)) for _ in range(5)))
-    for model, expected in ((built, 0), (copy.deepcopy(built), 1)):
-        for block in model:
-            qt.nn.constrain(block[0], Stiefel())
-        assert len(searches) == expected
+def test_no_model_gets_wrappers_of_its_own_and_no_memory_is_searched(monkeypatch):
+    monkeypatch.setattr(gc, "get_objects", None)
+    model = copy.deepcopy(tiny("bert"))
+    qt.nn.constrain(model.classifier, Stiefel())
+    assert vars(model).keys() == vars(tiny("bert")).keys()
+    named = {
+        text for _, text, _ in pickletools.genops(pickle.dumps(model)) if str(text).startswith("quotorch")
+    }
+    assert named == {"quotorch.manifolds", "quotorch.nn"}
+
+
+def test_a_tied_rotation_that_nothing_could_see_is_refused_at_the_save(tmp_path):
+    model = tiny("gpt2")
+    model.lm_head = qt.nn.rotate(nn.Linear(8, len(model.lm_head.weight), bias=False))
+    model.lm_head.weight = model.transformer.wte.weight
+    with pytest.raises(ValueError, match="is tied"):
+        model.save_pretrained(tmp_path)
+
+
+def test_a_class_that_takes_more_arguments_loads_its_scale(tmp_path):
+    class Classifier(type(tiny("bert"))):
+        def __init__(self, config, classes):
+            super().__init__(config)
+            self.classifier = qt.nn.StiefelLinear(8, classes, bias=True)
+
+    model = disturb(Classifier(config_of("bert"), 2).eval(), "scale")
+    loaded = reloaded(model, tmp_path, classes=2)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict())
 
 
 def test_a_rotation_is_refused_on_a_layer_that_its_model_ties_and_takes_no_constraint():

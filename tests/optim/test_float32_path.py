@@ -7,8 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import quotorch as qt
-from quotorch import _device
-from quotorch.manifolds import Grassmann, Quotient, SpecialOrthogonal, Stiefel, _rotations
+from quotorch._torch import devices
+from quotorch.manifolds import Grassmann, Quotient, SpecialOrthogonal, Stiefel
+from quotorch.manifolds._kernels import cholesky_qr
 from tests.helpers import METRICS, conditioned, drift, is_quotient
 
 CASES = [
@@ -46,9 +47,9 @@ class Traced(TorchDispatchMode):
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     def switch(precision="ieee"):
-        for module in (_device, _rotations):
+        for module in (devices, cholesky_qr):
             monkeypatch.setattr(module, "reads_are_free", lambda _: False)
-        monkeypatch.setattr(_device, "_CPU_PRODUCTS", type("Products", (), {"fp32_precision": precision}))
+        monkeypatch.setattr(devices, "_CPU_PRODUCTS", type("Products", (), {"fp32_precision": precision}))
 
     return switch
 

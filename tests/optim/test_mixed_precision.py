@@ -10,7 +10,7 @@ import torch
 from scipy.linalg import hadamard
 
 import quotorch as qt
-from quotorch.manifolds import Grassmann, SpecialOrthogonal, Stiefel, _mixed, _orthonormal
+from quotorch.manifolds import Grassmann, SpecialOrthogonal, Stiefel, _kernels
 from tests.helpers import drift
 
 KINDS = [(Stiefel, (48, 8)), (Stiefel, (16, 16)), (Grassmann, (48, 8)), (SpecialOrthogonal, (16, 16))]
@@ -24,10 +24,10 @@ OPTIMIZERS = {
 @pytest.fixture
 def exact_steps(monkeypatch):
     """Forces the bfloat16 path, and lists the steps that are exact all the same."""
-    calls, move = [], _orthonormal.OrthonormalStepper.move_
-    monkeypatch.setattr(_mixed, "has_fast_bfloat16", lambda: True)
-    monkeypatch.setattr(_mixed, "LEAST_WORK", 0)
-    monkeypatch.setattr(_orthonormal.OrthonormalStepper, "move_", lambda *all: calls.append(1) or move(*all))
+    calls, retract = [], _kernels.CholeskyQR.retract_
+    monkeypatch.setattr(_kernels, "has_fast_bfloat16", lambda: True)
+    monkeypatch.setattr(_kernels, "LEAST_FOR_MIXING", 0)
+    monkeypatch.setattr(_kernels.CholeskyQR, "retract_", lambda *all: calls.append(1) or retract(*all))
     return calls
 
 
@@ -128,8 +128,15 @@ def test_a_layers_rotation_can_be_mixed(exact_steps):
     assert not torch.equal(layer.rotation[0], torch.eye(8))
 
 
-def test_it_passes_the_checks_of_a_manifold(exact_steps):
-    assert qt.verify.check_manifold(Stiefel(precision="mixed"), (12, 4), dtype=torch.float32, steps=20)
+def test_the_check_of_a_manifold_runs_it(exact_steps, monkeypatch):
+    def report():
+        return qt.verify.check_manifold(Stiefel(precision="mixed"), (12, 4), dtype=torch.float32, steps=20)
+
+    assert (report().passed, report()["kernel"].note) == (True, "MixedPrecision")
+    monkeypatch.setattr(
+        _kernels.MixedPrecision, "_moved_cheaply", lambda self, u, length, _: abs(length) < 0.1
+    )
+    assert report().failures == ["kernel"]
 
 
 def test_it_finds_the_leading_eigenvectors_in_a_layer_and_stays_there(exact_steps):
@@ -147,7 +154,7 @@ def test_it_finds_the_leading_eigenvectors_in_a_layer_and_stays_there(exact_step
 
 
 def test_without_the_instructions_it_is_the_full_step(monkeypatch):
-    monkeypatch.setattr(_mixed, "has_fast_bfloat16", lambda: False)
+    monkeypatch.setattr(_kernels, "has_fast_bfloat16", lambda: False)
     starts, gradients = Stiefel().random(1, 300, 128).data, torch.randn(3, 1, 300, 128)
     ends = [
         run(OPTIMIZERS["sgd"](points_at(starts, Stiefel(precision=one))), gradients)
@@ -172,9 +179,9 @@ def test_the_option_is_checked_and_kept():
         Stiefel(retraction="polar", precision="mixed")
     mixed = Stiefel(precision="mixed")
     assert (
-        pickle.loads(pickle.dumps(mixed)).likeness()
-        == copy.deepcopy(mixed).likeness()
-        != Stiefel().likeness()
+        pickle.loads(pickle.dumps(mixed))._stacking_key()
+        == copy.deepcopy(mixed)._stacking_key()
+        != Stiefel()._stacking_key()
     )
 
 

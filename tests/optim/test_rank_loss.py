@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import quotorch as qt
+from quotorch._geometry.steps import step_at, step_by_formulas
 from quotorch.manifolds import Quotient
 from tests.helpers import close, conditioned
 
@@ -50,15 +51,16 @@ def test_a_force_that_holds_a_direction_at_zero_does_not_throw_it_back(dtype):
 @pytest.mark.parametrize("p", [4, 60], ids=["by LAPACK", "by torch"])
 @pytest.mark.parametrize("condition", [3.0, 1e9])
 @pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
-def test_the_damped_gradient_is_bounded_and_descends(p, condition, size, dtype):
+@pytest.mark.parametrize("step", [step_at, step_by_formulas], ids=["kernel", "formula"])
+def test_the_damped_gradient_is_bounded_and_descends(step, p, condition, size, dtype):
     x, euclidean = conditioned(80, p, condition=condition).to(dtype), size * torch.randn(80, p, dtype=dtype)
-    found = Quotient().stepper(x).free_gradient(euclidean).double()
+    found = step(Quotient(), x).gradient(euclidean).double()
     _, singular, right = torch.linalg.svd(x.double(), full_matrices=False)
     turned = euclidean.double() @ right.mT
     damping = (turned / singular).norm()
     assert (found * euclidean).sum() > 0
     assert found.norm() <= damping.sqrt() / 2
     if condition == 3.0:
-        least = max(4 * torch.finfo(dtype).eps, 2.0**-44) * singular.square().norm()
+        least = torch.finfo(dtype).eps * (4 * singular.square().sum() if step is step_at else 1)
         expected = turned / (singular.square() + max(damping, least)) @ right
         close(found, expected, 3000 * torch.finfo(dtype).eps, scale=expected.abs().max())

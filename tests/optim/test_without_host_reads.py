@@ -11,8 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import quotorch as qt
-from quotorch import _device
-from quotorch.manifolds import Quotient, Stiefel, _rotations
+from quotorch._geometry.steps import step_at
+from quotorch._torch import devices
+from quotorch.manifolds import Quotient, Stiefel
+from quotorch.manifolds._kernels import cholesky_qr
 from tests.conftest import needs_cuda
 from tests.helpers import METRICS, OPTIMIZERS, QUOTIENTS, close, conditioned, drift, is_quotient, orthonormal
 
@@ -39,7 +41,7 @@ LOSSES = {
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     def switch():
-        for module in (_device, _rotations):
+        for module in (devices, cholesky_qr):
             monkeypatch.setattr(module, "reads_are_free", lambda _: False)
 
     return switch
@@ -76,11 +78,10 @@ def test_the_quotient_projects_at_an_ill_conditioned_point_and_stays_finite_with
     manifold, x, u = Quotient(metric=metric), conditioned(20, 6, condition=200.0), torch.randn(20, 6).double()
     expected = manifold.proju(x, u)
     as_on_a_gpu()
-    close(manifold.stepper(x).project_(u.clone()), expected, 1e-6)
+    close(step_at(manifold, x, projects=True).project_(u.clone()), expected, 1e-6)
     for flat in (torch.ones(20, 6), torch.zeros(20, 6), torch.ones(20, 6).double()):
-        stepper = manifold.stepper(flat)
-        assert stepper.project_(stepper.gradient(u.to(flat, copy=True))).isfinite().all()
-        assert stepper.free_gradient(u.to(flat)).isfinite().all()
+        assert step_at(manifold, flat, projects=True).project_(u.to(flat, copy=True)).isfinite().all()
+        assert step_at(manifold, flat).gradient(u.to(flat)).isfinite().all()
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -91,9 +92,11 @@ def test_the_damping_spares_a_float32_point_short_of_rank_loss(metric, as_on_a_g
         torch.randn(64, 16),
     )
     expected = manifold.egrad2rgrad(x.double(), u.double())
+    u = manifold._times_inverse_metric(x, u)
     as_on_a_gpu()
-    stepper = manifold.stepper(x)
-    assert torch.dist(stepper.project_(stepper.gradient(u.clone())), expected) < 2e-3 * expected.norm()
+    assert (
+        torch.dist(step_at(manifold, x, projects=True).project_(u.clone()), expected) < 2e-3 * expected.norm()
+    )
 
 
 def test_a_fit_of_lower_rank_stays_converged(dtype, as_on_a_gpu):

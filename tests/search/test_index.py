@@ -132,7 +132,7 @@ def test_an_index_can_be_emptied_and_filled_again(catalogue):
 def test_long_texts_are_kept_whole_without_widening_every_row(catalogue, tmp_path):
     index, path = qt.search.Index(catalogue.run, catalogue.file), tmp_path / "texts.npz"
     index._items.names[0] = "é" * 50_000
-    index_file.write_index(path, index._items, index._opened.provenance(), is_text=True)
+    index_file.write_index(path, index._items, index._loaded.provenance(), is_text=True)
     assert index_file.read_index(path).items.names.tolist() == index._items.names.tolist()
     assert path.stat().st_size < 10**6
 

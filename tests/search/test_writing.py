@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import quotorch as qt
-from quotorch._files import replacing
+from quotorch._util.files import replacing
 from quotorch.search import Index
 from tests.data_sets import picture, refusal, report_of
 from tests.search.catalogue import draw, train

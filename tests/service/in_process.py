@@ -18,7 +18,7 @@ RUN = {
 
 
 class Trusting:
-    """A checker that takes any upload for two images."""
+    """A validator that takes any upload for two images."""
 
     def ask(self, _, folder, **__):
         files = Files(Path(folder))

@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from quotorch._errors import UserError
-from quotorch.service import archive, checker, uploads
-from quotorch.service.checking import check_upload
+from quotorch._util.errors import UserError
+from quotorch.service import archive, uploads, validator_client
+from quotorch.service.declared_sizes import array_size
 from quotorch.service.limits import MEGABYTE, Limits, TooLargeError
-from quotorch.service.stated import array_size
 from quotorch.service.store import Files
+from quotorch.service.validator_process import check_upload
 from tests.service.serving import damaged, npy, npz, zipped
 
 ROWS, LABELS = np.random.default_rng(0).normal(size=(40, 3)).round(2), np.arange(40) % 4
@@ -51,8 +51,10 @@ def checked(folder, content, allow=lambda *_: None, **limits):
 )
 def test_a_checker_that_takes_too_much_or_crashes_is_replaced(monkeypatch, task, kind, message):
     command = [sys.executable, "-c", STAND_IN]
-    monkeypatch.setattr(checker, "spawn", lambda _, **pipe: subprocess.Popen(command, stdin=-1, **pipe))
-    one = checker.Checker()
+    monkeypatch.setattr(
+        validator_client, "spawn", lambda _, **pipe: subprocess.Popen(command, stdin=-1, **pipe)
+    )
+    one = validator_client.Validator()
     with one.running():
         first = one.ask("fine")
         assert one.ask("fine") == first

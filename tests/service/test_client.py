@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import quotorch as qt
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.service import client
 from quotorch.training.settings import Settings
 from tests.data_sets import QUICK, refusal

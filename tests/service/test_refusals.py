@@ -17,7 +17,7 @@ import psutil
 import pyarrow.parquet
 import pytest
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.data import read_samples
 from quotorch.service import archive, uploads
 from quotorch.service.limits import Limits

@@ -17,7 +17,7 @@ import pytest
 import uvicorn
 
 import quotorch as qt
-from quotorch.service.checker import Checker
+from quotorch.service.validator_client import Validator
 from tests.data_sets import TINY_NET, command, refusal, report_of, write_features, write_images
 from tests.service.serving import TOKEN, entries_of, serving, until, zipped
 
@@ -196,7 +196,7 @@ def test_a_store_is_refused_if_it_is_foreign_newer_damaged_or_taken(server, tmp_
 def test_a_quiet_server_shows_the_port_that_it_picked_and_no_token(tmp_path, monkeypatch):
     ports = []
     monkeypatch.setattr(tempfile, "tempdir", None)  # which the server changes
-    monkeypatch.setattr(Checker, "ask", lambda *_, **__: None)
+    monkeypatch.setattr(Validator, "ask", lambda *_, **__: None)
     monkeypatch.setattr(uvicorn.Server, "run", lambda _, sockets: ports.append(sockets[0].getsockname()[1]))
     assert (
         command("serve", "--store", "store", "-q", "--port", 0).stdout

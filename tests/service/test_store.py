@@ -12,7 +12,7 @@ import httpx
 import pytest
 from starlette.exceptions import HTTPException
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.runs.folder import Run
 from quotorch.service import client
 from quotorch.service.results import ModelResponse

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import quotorch as qt
-from quotorch._machine import choose_machine
+from quotorch._torch.machine import choose_machine
 from quotorch.data import read_samples
-from quotorch.metric import choosing
+from quotorch.metric import selection
 from quotorch.models import text
 from quotorch.runs.folder import Run
 from quotorch.training import by_learner
@@ -26,8 +26,8 @@ from tests.helpers import close
 @pytest.fixture(autouse=True)
 def _a_short_search(monkeypatch):
     monkeypatch.setattr(by_learner, "USUAL_ITERATIONS", 3)
-    monkeypatch.setattr(choosing, "_MOST_REFINEMENTS", 2)
-    monkeypatch.setattr(choosing, "_ROWS_OF_ALL_FOLDS", 1)
+    monkeypatch.setattr(selection, "_MOST_REFINEMENTS", 2)
+    monkeypatch.setattr(selection, "_ROWS_OF_ALL_FOLDS", 1)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_features_whose_lengths_matter_are_not_said_to_be_helped(features):
 def test_an_interrupted_search_resumes_under_its_settings(features, monkeypatch):
     qt.train(features, "unbroken", dim=4, seed=5, progress=False)
     with monkeypatch.context() as patch:
-        patch.setattr(choosing.Search, "fit", lambda *_: sys.exit())
+        patch.setattr(selection.Search, "fit", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             qt.train(features, "broken", dim=4, seed=5, progress=False)
     qt.train(features, "broken", resume=True, progress=False)

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from quotorch._machine import choose_machine
+from quotorch._torch.machine import choose_machine
 from quotorch.data import read_samples
 from quotorch.training.fitting import fit
 from quotorch.training.methods import METHODS

@@ -16,7 +16,7 @@ from PIL import Image
 from pytorch_metric_learning import losses, miners
 
 import quotorch as qt
-from quotorch._progress import Bar
+from quotorch._util.progress import Bar
 from quotorch.data import batches, read_samples
 from quotorch.data.memory import samples_in_memory
 from quotorch.training import job

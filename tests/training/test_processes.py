@@ -10,7 +10,7 @@ import time
 import pytest
 import torch
 
-from quotorch import _machine as machine
+from quotorch._torch import machine
 from quotorch.runs.folder import Run
 from tests.data_sets import TINY_NET, report_of, weights, write_features, write_images
 
@@ -72,7 +72,7 @@ def under_torchrun(tmp_path_factory):
     }
     (folder / "script.py").write_text(
         "import os, quotorch\n"
-        "from quotorch._machine import choose_machine, joining_ranks\n"
+        "from quotorch._torch.machine import choose_machine, joining_ranks\n"
         f"os.chdir({str(folder)!r})\n"
         "with joining_ranks(choose_machine('cpu')):\n"
         f"    for out, (data, settings) in {jobs!r}.items():\n"

@@ -1,16 +1,15 @@
 """`check_manifold` catches each fault that is planted in a manifold."""
 
 import math
-import types
 
 import geoopt
 import pytest
 import torch
 
+from quotorch._geometry.steps import QuotientStep
+from quotorch._geometry.weights import WeightManifold
 from quotorch.manifolds import Quotient, Stiefel
-from quotorch.manifolds._damping import damped_gradient
-from quotorch.manifolds._weights import WeightManifold
-from quotorch.optim._stepper import GeooptStepper
+from quotorch.manifolds._kernels import CholeskyDamping, CholeskyQR, LapackQR
 from tests.verify.helpers import Globe, Grassmann, check, check_only, faulty
 
 
@@ -95,82 +94,57 @@ def test_the_other_checks_can_fail_too(name):
     assert row.residual > row.tolerance
 
 
-def with_stepper(base, **methods):
-    def stepper(self, x):
-        own = base.stepper(self, x)
-        own.__class__ = type("Faulty", (type(own),), methods)
-        return own
-
-    return faulty(base, stepper=stepper)
-
-
 def _never_retracts(self, direction, length, *carried):
     self.x.add_(direction * length)
 
 
-def _half_damped(self, u, decay=0.0):
-    return 2 * damped_gradient(self.x, u / 2) + decay * self.x
-
-
 def _forgets_momentum(self, direction, length, *carried):
-    self.x.add_(direction * length)
+    QuotientStep.retract_(self, direction, length)
     for vector in carried:
         vector.zero_()
 
 
 @pytest.mark.parametrize(
-    ("base", "methods", "name"),
+    ("base", "kernel", "method", "fault"),
     [
-        (Stiefel, {"move_": _never_retracts}, "stepper move"),
-        (Stiefel, {"move_": lambda *_: None}, "stepper move"),
-        (Quotient, {"move_": _forgets_momentum}, "stepper move"),
-        (Stiefel, {"project_": lambda _, u: u}, "stepper gradient"),
-        (Stiefel, {"project_": lambda self, u: Stiefel().proju(self.x, u)}, "stepper gradient"),
-        (Quotient, {"gradient": lambda _, u, **options: u}, "stepper gradient"),
-        (Quotient, {"free_gradient": lambda own, u, decay=0.0: u + decay * own.x}, "stepper free gradient"),
-        (Quotient, {"free_gradient": _half_damped}, "stepper free gradient"),
-        (Quotient, {"free_gradient": lambda own, u, **_: damped_gradient(own.x, u)}, "stepper free gradient"),
-        (Stiefel, {"mean_square": lambda _, u: -u * u}, "stepper mean square"),
+        (Stiefel, CholeskyQR, "retract_", _never_retracts),
+        (Stiefel, CholeskyQR, "retract_", lambda *_: None),
+        (Stiefel, LapackQR, "project_", lambda _, u: u),
+        (Stiefel, CholeskyQR, "gradient", lambda _, u, *more, **options: u.mul_(1.5)),
+        (Quotient, CholeskyDamping, "retract_", _forgets_momentum),
+        (Quotient, CholeskyDamping, "_damped", lambda _, u: u),
     ],
 )
-def test_a_faulty_stepper_is_caught(base, methods, name, dtype):
-    assert name in check_only(name, with_stepper(base, **methods), dtype=dtype).failures
+def test_a_faulty_kernel_is_caught(base, kernel, method, fault, dtype, monkeypatch):
+    monkeypatch.setattr(kernel, method, fault)
+    assert check_only("kernel", base(), dtype=dtype).failures == ["kernel"]
+    assert check_only("kernel", WeightManifold(base(), (3, 2, 2)), (3, 2, 2), dtype=dtype).failures == [
+        "kernel"
+    ]
 
 
-def projecting():
-    """A quotient whose every step is projected, as it has no `free_gradient`."""
+def _half_damped(self, x, gradient):
+    return Quotient.damped_inverse_metric(self, x, gradient / 2)
 
-    def stepper(self, x):
-        own = Quotient.stepper(self, x)
-        names = ("gradient", "project_", "mean_square", "move_")
-        return types.SimpleNamespace(**{name: getattr(own, name) for name in names})
 
-    return faulty(Quotient, stepper=stepper)
+@pytest.mark.parametrize(
+    ("name", "manifold"),
+    [
+        ("damped gradient", faulty(Quotient, damped_inverse_metric=lambda *_: lambda u, _: u)),
+        ("damped gradient", faulty(Quotient, damped_inverse_metric=_half_damped)),
+        ("second moment", faulty(Stiefel, second_moment=lambda _, x, u: -u * u)),
+    ],
+)
+def test_a_faulty_formula_of_the_optimizers_is_caught(name, manifold, dtype):
+    assert check_only(name, manifold, dtype=dtype).failures == [name]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(20, 4), (5, 3)])
-def test_the_exact_projected_rule_is_right_in_every_check_but_explodes_at_rank_loss(shape, dtype):
-    report = check(projecting(), shape, dtype=dtype)
+def test_the_exact_gradient_is_right_in_every_check_but_explodes_at_rank_loss(shape, dtype):
+    report = check(faulty(Quotient, egrad2rgrad=lambda *all: Quotient.egrad2rgrad(*all)), shape, dtype=dtype)
     assert report.failures == ["rank loss"]
     assert report["rank loss"].residual > 100 * report["rank loss"].tolerance
-
-
-@pytest.mark.slow
-def test_an_undamped_gradient_explodes_at_rank_loss_though_nothing_is_projected(dtype):
-    manifold = with_stepper(Quotient, free_gradient=lambda self, u, decay=0.0: self.gradient(u, decay=decay))
-    assert check(manifold, dtype=dtype).failures == ["rank loss"]
-
-
-def test_a_layers_weight_is_checked_with_its_bases_stepper():
-    manifold = WeightManifold(with_stepper(Stiefel, move_=_never_retracts), (3, 2, 2))
-    assert check(manifold, (3, 2, 2)).failures == ["stepper move"]
-
-
-def test_a_stepper_may_keep_its_vectors_tangent_itself():
-    report = check(faulty(geoopt.Sphere, stepper=lambda self, x: GeooptStepper(self, x)), (5,))
-    assert report.passed
-    assert report["stepper move"].verdict == "passed"
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from quotorch.manifolds import Stiefel
-from quotorch.manifolds._orthonormal import _OrthonormalChart
+from quotorch.manifolds._kernels import CholeskyQR
 from quotorch.verify import check_gradient, check_hessian
 from tests.helpers import MANIFOLDS, conditioned, is_quotient, small_batch, small_model
 from tests.manifolds.kinds import each_kind
@@ -125,7 +125,7 @@ def test_float32_does_not_pass_a_wrong_hessian():
 
 
 def test_a_hessian_without_the_manifolds_curvature_is_caught(monkeypatch):
-    monkeypatch.setattr(_OrthonormalChart, "hessian", lambda self, u, product: self.tangent_(product.clone()))
+    monkeypatch.setattr(CholeskyQR, "weingarten", lambda self, u, euclidean: 0 * u)
     row = check_hessian(Stiefel().random(6, 3, dtype=torch.float64), quartic(symmetric(6)))["x: slope"]
     assert row.verdict == "failed"
     assert row.curve.slope == pytest.approx(2, abs=0.1)

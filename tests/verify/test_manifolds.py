@@ -6,16 +6,18 @@ import geoopt
 import pytest
 import torch
 
+from quotorch._geometry.weights import WeightManifold
 from quotorch.manifolds import Quotient, Stiefel
-from quotorch.manifolds._weights import WeightManifold
 from quotorch.verify._group import Layout
 from tests.helpers import MANIFOLDS, close, conditioned, orthonormal
 from tests.verify.helpers import Globe, Grassmann, check, check_only, faulty
 
 
 def skipped(report):
-    """Apart from the rows of a `stepper` that the manifold does not have."""
-    return [row.name for row in report.checks if row.verdict == "skipped" and "no `stepper`" not in row.note]
+    """Apart from the rows of what the optimizers don't run for this manifold."""
+    stepping = ("second moment", "damped gradient", "kernel")
+    skipped = [row for row in report.checks if row.verdict == "skipped"]
+    return [row.name for row in skipped if row.name not in stepping and "optimizers call" not in row.note]
 
 
 @pytest.mark.slow
@@ -104,8 +106,8 @@ def test_a_rank_that_cannot_be_told_does_not_pass():
     assert str(report).endswith("undecided on projection rank")
 
 
-def test_a_scaled_manifold_does_not_step_by_its_bases_stepper():
-    assert check(geoopt.Scaled(Stiefel(), 2.0))["stepper move"].verdict == "skipped"
+def test_a_scaled_manifold_does_not_step_by_its_bases_kernel():
+    assert check(geoopt.Scaled(Stiefel(), 2.0))["kernel"].verdict == "skipped"
 
 
 @pytest.mark.slow

@@ -1,19 +1,63 @@
-"""Chooses the `Chart` for a point: the manifold's own, or else one built on geoopt's interface.
+"""The geometry that the solvers need at one point x, as it follows from the manifold's formulas.
 
-A chart works in the ambient space's coordinates, with the metric as a preconditioner. So one solver serves
-every manifold, and no vector is ever transported.
+A chart works in the ambient space's coordinates. A *covector*, such as the Euclidean gradient, acts on a
+tangent vector by the plain dot product, and the metric enters only as a preconditioner, which turns covectors
+into vectors. So one solver serves every manifold, and no vector is ever transported.
 """
+
+import math
+from typing import Any
 
 import geoopt
 import torch
 from torch import Tensor
 
-from quotorch._flat_chart import FlatChart
-from quotorch._protocols import Chart, has_chart
+from quotorch._geometry.manifold import EmbeddedManifold, Manifold, QuotientManifold, unscaled
+from quotorch._geometry.steps import inherits, step_at
+from quotorch._torch.precision import widest
+
+_RECENT = 0.25  # the last step's weight in the running geometric mean of a cost's curvature
 
 
-class GeooptChart:
-    """A `Chart` for any geoopt manifold. Its methods are given copies, as some write into their arguments.
+class Chart:
+    """The chart of a plain parameter.
+
+    Attributes:
+        preconditions: False if the metric is the dot product.
+        differential: The gradient as a covector, without its part that is zero on every tangent vector.
+    """
+
+    preconditions = False
+
+    def __init__(self, manifold: Any, x: Tensor, euclidean: Tensor, previous: Any) -> None:
+        self.manifold, self.x, self.euclidean, self.differential = manifold, x, euclidean, euclidean
+
+    def precondition(self, covector: Tensor) -> Tensor:
+        """The vector that the metric pairs with `covector`. It may need `tangent_`, or be the argument."""
+        return covector
+
+    def gradient(self) -> Tensor:
+        return self.precondition(self.differential)
+
+    def tangent_(self, u: Tensor) -> Tensor:
+        """The tangent part of `u`. It may overwrite `u`."""
+        return u
+
+    def retract(self, u: Tensor, length: float) -> Tensor:
+        """The point at the end of the step length · u, as a new tensor."""
+        if self.manifold is None:
+            return torch.add(self.x, u, alpha=length)
+        step = step_at(self.manifold, self.x.clone())
+        step.retract_(u, length)
+        return step.x
+
+    def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:
+        """The derivative of `differential` along the tangent `u`, given that of the Euclidean gradient."""
+        return euclidean_product
+
+
+class ManifoldChart(Chart):
+    """For any geoopt manifold. Its methods are given copies, as some write into their arguments.
 
     With Π for `proju`, the differential is Πᵀ∇, and the Hessian is its derivative. That is the Riemannian
     Hessian if the metric is the ambient dot product. Under any other metric it differs from that by a
@@ -22,49 +66,79 @@ class GeooptChart:
 
     preconditions = True
 
-    def __init__(self, manifold: geoopt.Manifold, x: Tensor, euclidean: Tensor) -> None:
-        self.manifold, self.x, self.euclidean = manifold, x, euclidean
-        self.differential = self._felt(euclidean)
+    def __init__(self, manifold: Any, x: Tensor, euclidean: Tensor, previous: Any) -> None:
+        super().__init__(manifold, x, euclidean, previous)
+        self.step = step_at(manifold, x)
+        self.differential = self._project_covector(euclidean)
 
     def precondition(self, covector: Tensor) -> Tensor:
-        return self.manifold.egrad2rgrad(self.x.clone(), covector.clone())
-
-    def gradient(self) -> Tensor:
-        return self.precondition(self.differential)
+        return self.manifold.egrad2rgrad(self.x.clone(), covector.clone()) if self.preconditions else covector
 
     def tangent_(self, u: Tensor) -> Tensor:
         return self.manifold.proju(self.x.clone(), u)
 
-    def retract(self, u: Tensor, length: float) -> Tensor:
-        return self.manifold.retr(self.x.clone(), u * length)
-
     def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:
-        with torch.enable_grad():
-            x = self.x.clone().requires_grad_()
-            projected = self.manifold.proju(x.clone(), u.clone())
-            if projected.requires_grad:  # the tangent space turns as x moves
-                bending = torch.autograd.grad(projected, x, self.euclidean, materialize_grads=True)[0]
-                euclidean_product = euclidean_product + bending
-        return self._felt(euclidean_product)
+        return self._project_covector(euclidean_product + self.step.weingarten(u, self.euclidean))
 
-    def _felt(self, covector: Tensor) -> Tensor:
-        """Apply Πᵀ to a covector.
-
-        Πᵀ differs from Π where the projection is oblique, as on the hyperboloid.
-        """
+    def _project_covector(self, covector: Tensor) -> Tensor:
+        """Apply Πᵀ. It differs from Π where the projection is oblique, as on the hyperboloid."""
         with torch.enable_grad():
             u = torch.zeros_like(self.x, requires_grad=True)
             return torch.autograd.grad(self.manifold.proju(self.x.clone(), u.clone()), u, covector)[0]
 
 
-def chart_at(
-    manifold: geoopt.Manifold | None, x: Tensor, euclidean: Tensor, previous: Chart | None = None
-) -> Chart:
-    if manifold is None:
-        return FlatChart(x, euclidean)
-    if has_chart(manifold):
-        return manifold._chart(x, euclidean, previous)
-    return GeooptChart(manifold, x, euclidean)
+class EmbeddedChart(ManifoldChart):
+    """Under the ambient metric, Πᵀ is Π, and there is nothing to precondition."""
+
+    preconditions = False
+
+    def tangent_(self, u: Tensor) -> Tensor:
+        return self.step.project_(u)
+
+    def _project_covector(self, covector: Tensor) -> Tensor:
+        return self.step.project_(covector.clone())
+
+
+class QuotientChart(Chart):
+    """As in the optimizers, nothing is projected. The cost's curvature is measured along the steps taken.
+
+    So scaling the cost changes no step.
+    """
+
+    preconditions = True
+
+    def __init__(self, manifold: Any, x: Tensor, euclidean: Tensor, previous: "QuotientChart | None") -> None:
+        super().__init__(manifold, x, euclidean, previous)
+        self._inverse_metric = manifold.damped_inverse_metric(x, euclidean)
+        self.curvature: float
+        if previous is None:  # as if a step had led here from zero
+            self.curvature = self._measured_curvature(x, euclidean) or 1.0
+        else:
+            latest = self._measured_curvature(x - previous.x, euclidean - previous.euclidean)
+            self.curvature = previous.curvature ** (1 - _RECENT) * (latest or previous.curvature) ** _RECENT
+
+    def precondition(self, covector: Tensor) -> Tensor:
+        return self._inverse_metric(covector, self.curvature)
+
+    def gradient(self) -> Tensor:
+        """Damped as in the optimizers. The exact one would not vanish at a best point of lower rank."""
+        return self._inverse_metric(self.euclidean, 1.0)
+
+    def retract(self, u: Tensor, length: float) -> Tensor:
+        return self.manifold._with_full_rank(super().retract(u, length))
+
+    def _measured_curvature(self, step: Tensor, change: Tensor) -> float | None:
+        scaled = self.manifold._times_metric(widest(self.x), widest(step))
+        ratio = (torch.linalg.vector_norm(widest(change)) / torch.linalg.vector_norm(scaled)).item()
+        return ratio if 0 < ratio < math.inf else None
+
+
+def chart_kind(manifold: geoopt.Manifold | None) -> type[Chart]:
+    if isinstance(manifold, Manifold) and inherits(manifold, EmbeddedManifold, "egrad2rgrad"):
+        return EmbeddedChart
+    if isinstance(manifold, Manifold) and inherits(manifold, QuotientManifold, "egrad2rgrad", "proju"):
+        return QuotientChart
+    return Chart if manifold is None else ManifoldChart
 
 
 def with_true_retraction(manifold: geoopt.Manifold | None) -> geoopt.Manifold | None:
@@ -73,6 +147,5 @@ def with_true_retraction(manifold: geoopt.Manifold | None) -> geoopt.Manifold | 
     `Scaled` divides a step by its scale, and `CanonicalStiefel` doubles a part of it. Each is replaced by a
     manifold with the same points.
     """
-    while isinstance(manifold, geoopt.Scaled):
-        manifold = manifold.base
+    manifold = unscaled(manifold)
     return geoopt.EuclideanStiefel() if isinstance(manifold, geoopt.CanonicalStiefel) else manifold

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quotorch._checks import check_choice, check_count, check_positive
-from quotorch._precision import no_autocast
-from quotorch._progress import Bar
+from quotorch._torch.precision import no_autocast
+from quotorch._util.checks import check_choice, check_count, check_positive
+from quotorch._util.progress import Bar
 from quotorch.optim._solve.conjugate_gradients import ConjugateGradients
 from quotorch.optim._solve.lbfgs import LBFGS
 from quotorch.optim._solve.problem import Iterate, Problem
@@ -103,16 +103,17 @@ class _Run:
         self.started = time.perf_counter()
         self.history: list[Iteration] = []
         start = first_iterate(problem)
+        self.flattest = start  # the iterate with the shortest gradient, of those as low as the latest
         self._arrive(start)
         self.solver, self.progress = new_solver(), Progress(start)
         self.first_noise = start.rounding
         scale = max(abs(start.value), start.gradient_norm, 1.0)
-        self.abyss = -scale / torch.finfo(problem.space.dtype).eps ** 2
+        self.unbounded_below = -scale / torch.finfo(problem.space.dtype).eps ** 2
 
     def advance(self) -> str | None:
         """Take one step, or give the status that says why there is none."""
         at, problem = self.at, self.problem
-        if at.value < self.abyss:
+        if at.value < self.unbounded_below:
             return "unbounded"
         end = None if self.progress.is_exhausted(at, self.solver.patience) else self.solver.step(at)
         if end is None and self.first_noise > 10 * at.noise:
@@ -123,7 +124,9 @@ class _Run:
             end = self.solver.step(at)
         if end is None:
             recent = self.history[max(len(self.history) - 2, 0)].evaluations
-            return diagnose(at, met_non_finite=problem.last_non_finite > recent)
+            if self.flattest is not at:  # past convergence, steps follow rounding errors and may lead away
+                self._arrive(self.flattest)
+            return diagnose(self.at, met_non_finite=problem.last_non_finite > recent)
         self._arrive(end)
         return None
 
@@ -151,6 +154,8 @@ class _Run:
 
     def _arrive(self, at: Iterate) -> None:
         self.at, seconds = at, time.perf_counter() - self.started
+        if at.gradient_norm < self.flattest.gradient_norm or at.value < self.flattest.value - at.noise:
+            self.flattest = at
         self.history.append(
             Iteration(len(self.history), at.value, at.gradient_norm, self.problem.evaluations, seconds)
         )

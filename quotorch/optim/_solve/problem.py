@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quotorch._protocols import Chart
-from quotorch.optim._solve.chart import chart_at
+from quotorch.optim._solve.chart import Chart
 from quotorch.optim._solve.variables import Space, Variable
 
 _ROUNDINGS = 8  # the error of a cost, in units of ε times the size of its terms
@@ -38,7 +37,7 @@ class Iterate:
         ]
         before = [None] * len(points) if previous is None else previous.charts
         self.charts: list[Chart] = [
-            chart_at(one.manifold, x, gradient, chart)
+            one.chart(one.manifold, x, gradient, chart)
             for one, x, gradient, chart in zip(problem.variables, points, self.euclidean, before, strict=True)
         ]
         self.preconditions = any(chart.preconditions for chart in self.charts)
@@ -159,7 +158,7 @@ class Problem:
         if points is not self.held:
             self.forget_parameters()  # an interrupt may leave the write half done
             for variable, x in zip(self.variables, points, strict=True):
-                variable.parameter.copy_(variable.as_weight(x))
+                variable.write(x)
             self.held = points
 
     def call(self, points: list[Tensor]) -> Tensor:

@@ -3,7 +3,6 @@
 import math
 import warnings
 
-from quotorch._protocols import has_vertical
 from quotorch.optim._solve.problem import Iterate, Problem, norm
 
 
@@ -23,7 +22,7 @@ def first_iterate(problem: Problem) -> Iterate:
                 f"the cost's gradient for {variable.name} is not finite at the start: start elsewhere, "
                 "such as away from a square root or a norm of zero"
             )
-        if has_vertical(variable.manifold):
+        if hasattr(variable.manifold, "proj_vertical"):
             ignored = variable.manifold.proj_vertical(x, gradient - chart.differential)
             if norm(ignored) > math.sqrt(problem.eps) * max(norm(gradient), 1.0):
                 warnings.warn(

@@ -6,32 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quotorch._parameters import label_of, manifold_of
-from quotorch._precision import working_dtype
-from quotorch._protocols import has_chart, layout_and_base
-from quotorch._sharding import is_sharded
-from quotorch.optim._solve.chart import chart_at, with_true_retraction
+from quotorch._geometry.parameters import label_of, manifold_of
+from quotorch._torch.sharding import is_sharded
+from quotorch.optim._point import Point
+from quotorch.optim._solve.chart import chart_kind, with_true_retraction
 
 Parameters = Tensor | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 
 
-class Variable:
-    """One parameter. Its *point* is its matrix as the manifold sees it, in at least float32."""
-
+class Variable(Point):
     def __init__(self, parameter: Tensor, manifold: Any, name: str) -> None:
-        self.parameter, self.name = parameter, name
-        self._layout, base = layout_and_base(manifold)
-        self.manifold: Any = with_true_retraction(base)
-        self.dtype = working_dtype(parameter.dtype)
+        super().__init__(parameter, manifold)
+        self.name, self.manifold = name, with_true_retraction(self.manifold)
+        self.chart = chart_kind(self.manifold)
         self.size = parameter.numel() * (2 if parameter.is_complex() else 1)
-
-    def as_point(self, weight: Tensor) -> Tensor:
-        if weight.is_sparse or weight.dtype != self.dtype:
-            weight = weight.to_dense().to(self.dtype)
-        return weight if self._layout is None else self._layout.to_matrix(weight)
-
-    def as_weight(self, point: Tensor) -> Tensor:
-        return point if self._layout is None else self._layout.from_matrix(point)
 
     def start(self) -> Tensor:
         """The parameter's point, or the nearest one on its manifold."""
@@ -40,20 +28,19 @@ class Variable:
             raise ValueError(f"{self.name} holds NaN or infinity: start from a finite point")
         if self.manifold is None:
             return x
-        if x.is_complex() and not has_chart(self.manifold):
+        if x.is_complex() and not getattr(self.manifold, "takes_complex", False):
             raise ValueError(
                 f"{self.name} is complex, and its manifold is not: use quotorch's Stiefel or Grassmann"
             )
         try:
-            if not self.manifold.check_point_on_manifold(x):
-                x = self.manifold.projx(x)
+            x = self.on_manifold(x)
             self.manifold.assert_check_point_on_manifold(x, atol=1e-3, rtol=1e-3)
         except (ValueError, RuntimeError) as error:
             raise ValueError(f"{self.name} cannot start on its manifold: {error}") from error
         # The check above allows an error as large as float32's rounding. Remove that by a step of length
         # zero, or the first real step would, and the cost would jump.
         zero = torch.zeros_like(x)
-        return chart_at(self.manifold, x, zero).retract(zero, 0.0)
+        return self.chart(self.manifold, x, zero, None).retract(zero, 0.0)
 
 
 class Space:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import quotorch as qt
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.training.methods import base
 from quotorch.training.options import LEARNING, Needs, needs_choice, option
 

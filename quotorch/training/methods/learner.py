@@ -1,6 +1,6 @@
 """`MetricLearner`'s way, for fixed features: it chooses its own settings, and has no learning rate."""
 
-from quotorch._errors import UserError
+from quotorch._util.errors import UserError
 from quotorch.training.methods import base
 
 

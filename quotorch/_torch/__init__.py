@@ -1,0 +1,1 @@
+"""What works around torch: its private names, devices, precision and sharding."""

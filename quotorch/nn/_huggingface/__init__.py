@@ -1,0 +1,1 @@
+"""All that knows of Transformers, PEFT or sentence-transformers. It imports none of them."""
