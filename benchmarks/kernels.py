@@ -34,4 +34,6 @@ def kernels(device):
                 )
                 for name in (chosen, _SIMPLER.get(chosen, chosen), "the formulas")
             }
-            print_rows(f"{_STEPS} rSGD-M steps, {manifold.name}, {n}×{p}", median_seconds(contenders, rounds=5))
+            print_rows(
+                f"{_STEPS} rSGD-M steps, {manifold.name}, {n}×{p}", median_seconds(contenders, rounds=5)
+            )

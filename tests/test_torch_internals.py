@@ -56,6 +56,13 @@ def watched(optimizer):
     return internals.step_is_watched(optimizer, ignored_pre_hooks=1)
 
 
+@checks("_is_any_autocast_enabled")
+def autocast_shows(_):
+    with torch.autocast("cpu"):
+        assert internals.any_autocast_is_enabled()
+    assert not internals.any_autocast_is_enabled()
+
+
 @checks("_current_level")
 def forward_mode_shows(_):
     assert not internals.forward_mode_is_active()

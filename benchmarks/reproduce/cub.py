@@ -10,8 +10,8 @@ from torch import nn
 import quotorch as qt
 from benchmarks.reproduce.protocol import HEADS, Knob, Study, or_if_diverged
 from quotorch._torch.machine import choose_machine
+from quotorch._util.old_formats import old_split
 from quotorch.data import Samples, read_samples
-from quotorch.data.holdout import hold_out
 from quotorch.models.backbones import build_backbone
 from quotorch.models.features import features_of
 from quotorch.training.fitting import TaskBatches, fit
@@ -34,8 +34,8 @@ def _divided(folder, split, seed):
     training = features(folder, "train")
     if split == "test":
         return training, features(folder, "test")
-    holdout = hold_out(training.codes(), 0.3, seed)
-    return training.take(holdout.training), training.take(holdout.validation)
+    _, fitted, scored = old_split(training.codes(), 0.3, seed, None, by_classes=True)  # as in the record
+    return training.take(fitted), training.take(scored)
 
 
 def _peer_loss(name, options, classes):

@@ -15,10 +15,8 @@ from quotorch._geometry.manifold import EmbeddedManifold, Manifold, QuotientMani
 # name, like ↦ a tensor of the optimizer's state in that shape, zero at first
 State = Callable[[str, Tensor], Tensor]
 
-_FORMULAS = (
-    *("egrad2rgrad", "proju", "retr", "transp", "retr_transp"),
-    *("proj_vertical", "damped_inverse_metric", "_not_tangent"),
-)
+FORMULAS = ("egrad2rgrad", "proju", "retr", "transp", "retr_transp")
+_FORMULAS = (*FORMULAS, "proj_vertical", "damped_inverse_metric")
 _KERNELS: dict[tuple[Any, ...], Callable[[Any, Tensor, bool, State | None], "Step | None"]] = {}
 
 
@@ -29,6 +27,8 @@ class Step:
     """
 
     tolerance = 0.0  # the relative error of an approximate kernel
+    # For a kernel that may serve step after step: it reads all of a manifold that led to its choice.
+    depends_on: Callable[[Any], Any] | None = None
 
     def __init__(self, manifold: Any, x: Tensor) -> None:
         self.manifold, self.x = manifold, x

@@ -29,6 +29,10 @@ def function_transform_is_active() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+# Whether autocast is on for any device. Asking for one device takes a twentieth of a small step's time.
+any_autocast_is_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+
 def copy_each_(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy each source into its target, in one call and, on a GPU, with one kernel."""
     torch._foreach_copy_(targets, tuple(sources))

@@ -1,4 +1,4 @@
-"""All that is known of what earlier releases stored, so that it still opens. Nothing here loads torch."""
+"""All that is known of what earlier releases stored, so that it still opens. Importing it loads no torch."""
 
 import functools
 import importlib
@@ -102,3 +102,23 @@ def settings_to_resume(stored: Mapping[str, Any]) -> dict[str, Any]:
 def has_logits_as_features(width: int) -> bool:
     """Whether a stored torchvision backbone kept a classifier that ends in a convolution, as SqueezeNet's."""
     return width == 1000
+
+
+def old_split(codes: Any, share: float, seed: int, kept: Any, *, by_classes: bool) -> tuple[Any, Any, Any]:
+    """The kind of hold-out and its two parts, for a run in batches whose `split_version` is 1."""
+    import torch
+
+    rows, sizes, random = torch.arange(len(codes)), codes.bincount(), torch.Generator().manual_seed(seed)
+    spare = rows if kept is None else rows[~kept]
+    divisible = (sizes >= 4) & (codes[spare].bincount(minlength=len(sizes)) >= 2)
+    by_classes, held = by_classes or bool(divisible.sum() < 2), torch.zeros(len(codes), dtype=torch.bool)
+    if by_classes:
+        held = torch.isin(
+            codes, torch.randperm(len(sizes), generator=random)[: max(2, round(share * len(sizes)))]
+        )
+    for code in () if by_classes else divisible.nonzero()[:, 0]:
+        members = spare[codes[spare] == code]
+        held[
+            members[torch.randperm(len(members), generator=random)[: max(2, round(share * int(sizes[code])))]]
+        ] = True
+    return "classes" if by_classes else "samples", rows[~held], rows[held]

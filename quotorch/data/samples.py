@@ -95,7 +95,8 @@ class Samples:
     columns: Columns | None = None  # those of the table that it was read from
     notes: Mapping[str, list[str]] = field(default_factory=dict)  # more about each sample: see notes.py
     id_column: str | None = None
-    numeric_order: bool = True  # as in `StoredPlan`
+    numeric_order: bool = True  # these two are as in `StoredPlan`
+    split_version: int = 2
 
     @property
     def kind(self) -> Literal["images", "text", "features"]:

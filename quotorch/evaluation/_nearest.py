@@ -3,6 +3,9 @@
 A float32 product scores a block of the gallery at a time. Sorting the scores would cost more than the
 product, so only the best score of each run of a few rows is kept. The k nearest rows lie in the k best runs,
 and the distances to those few rows are then computed again in float64.
+
+`_ranking.py` keeps whole rows of scores instead. That is a quarter faster when every row is a query, and half
+as fast for a large gallery.
 """
 
 import math

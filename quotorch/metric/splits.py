@@ -22,9 +22,10 @@ class Split:
 class _Shuffled:
     """Rows sorted by class, with the classes and the rows of each in a random order."""
 
-    def __init__(self, codes: Tensor, rows: Tensor, seed: int) -> None:
+    def __init__(self, codes: Tensor, rows: Tensor, seed: int, last: Tensor | None = None) -> None:
         random = torch.Generator().manual_seed(seed)
         rows = rows[torch.randperm(len(rows), generator=random)]
+        rows = rows if last is None else rows[last[rows].argsort(stable=True)]
         present, classes = codes[rows].unique(return_inverse=True)
         self.classes, order = torch.randperm(len(present), generator=random)[classes].sort(stable=True)
         self.rows, self.sizes = rows[order], self.classes.bincount()
@@ -47,15 +48,24 @@ def some_rows(codes: Tensor, rows: Tensor, most: int, seed: int) -> Tensor:
 
 
 def split(
-    codes: Tensor, rows: Tensor, share: float, *, by_classes: bool, seed: int, fold: int = 0
+    codes: Tensor,
+    rows: Tensor,
+    share: float,
+    *,
+    by_classes: bool,
+    seed: int,
+    fold: int = 0,
+    kept: Tensor | None = None,
 ) -> Split | None:
     """Hold out a share in the way that is asked for, or else in the other. None if neither is possible.
 
     Each part must have two classes of two rows. That takes four classes, or two classes of four rows.
-    Each `fold` holds out the next share.
+    Each `fold` holds out the next share. The rows that are marked as `kept` are held out only with their
+    whole class.
     """
-    mixed = _Shuffled(codes, rows, seed)
-    paired, divisible = mixed.sizes >= 2, mixed.sizes >= 4
+    mixed = _Shuffled(codes, rows, seed, kept)
+    spare = mixed.sizes if kept is None else mixed.classes.bincount(~kept[mixed.rows])
+    paired, divisible = mixed.sizes >= 2, (mixed.sizes >= 4) & (spare >= 2)
     can_classes, can_samples = int(paired.sum()) >= 4, int(divisible.sum()) >= 2
     if not (can_classes or can_samples):
         return None
@@ -68,6 +78,7 @@ def split(
     else:
         counts = ((share * mixed.sizes).round().long().clamp_min(2) * divisible)[mixed.classes]
         held = (mixed.places - fold * counts) % mixed.sizes[mixed.classes] < counts
+        held &= True if kept is None else ~kept[mixed.rows]
     fitted, scored = (mixed.rows[mask].sort().values for mask in (~held, held))
     return Split(by_classes, fitted, some_rows(codes, scored, MOST_SCORED, seed))
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any
 
 import torch
@@ -10,7 +10,13 @@ from torch import Tensor
 
 from quotorch._geometry.guard import ManifoldAware
 from quotorch._geometry.parameters import has_manifold
-from quotorch._torch.internals import PartialOptimizer, leave_unwrapped, step_is_watched, with_step_hooks
+from quotorch._torch.internals import (
+    PartialOptimizer,
+    any_autocast_is_enabled,
+    leave_unwrapped,
+    step_is_watched,
+    with_step_hooks,
+)
 from quotorch._torch.precision import in_precision, no_autocast, working_dtype
 from quotorch._util.checks import check_positive
 from quotorch.optim._point import MovingPoint
@@ -70,38 +76,39 @@ class Riemannian(ManifoldAware, PartialOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        any_plain, moving = False, []
-        for group in self.param_groups:
+        is_compiling, groups = torch.compiler.is_compiling(), self.param_groups
+        any_plain, moving = is_compiling, []
+        for group in groups:
             constrained = list(filter(has_manifold, group["params"]))
             any_plain = any_plain or len(constrained) < len(group["params"])
-            moving.append([parameter for parameter in constrained if parameter.grad is not None])
+            moving.append(constrained)
         with torch.set_grad_enabled(False):
-            if any_plain or torch.compiler.is_compiling():
+            if any_plain:
                 self._torch_step()
-            for index, (group, parameters) in enumerate(zip(self.param_groups, moving, strict=True)):
-                if len(parameters) > 1 and not torch.compiler.is_compiling():
-                    self._move_in_stacks(parameters, index)
-                else:
-                    for one in parameters:
-                        self._move(one, one.grad, one.manifold, self.state[one], group)
+            for index, parameters in enumerate(moving):
+                if len(parameters) > 1 and not is_compiling:
+                    self._move_in_stacks([one for one in parameters if one.grad is not None], index)
+                    continue
+                for one in parameters:
+                    if one.grad is not None:
+                        self._move(one, one.grad, one.manifold, self.state[one], groups[index])
         return loss
 
     def _part_for_torch(self, group: Group) -> Group:
         # torch.compile runs this method outside its graph. It loses the state that torch creates here if the
         # graph adds a state entry too. So the entries of the points on manifolds are made here as well.
-        if group is self.param_groups[0]:
-            for parameter in chain.from_iterable(one["params"] for one in self.param_groups):
-                if has_manifold(parameter) and parameter.grad is not None:
+        for one in self.param_groups if group is self.param_groups[0] else ():
+            for parameter in filter(has_manifold, one["params"]):
+                if parameter.grad is not None:
                     self.state.setdefault(parameter, {})
         if torch.compiler.is_compiling():  # a graph can't read values, so the start is checked here too
             for parameter in group["params"]:
                 if has_manifold(parameter) and parameter.grad is not None and not self.state[parameter]:
                     with torch.no_grad(), no_autocast(parameter.device):
-                        point = MovingPoint(parameter, parameter.grad, parameter.manifold, {}, group)
-                        point.start_on_manifold()
+                        point = MovingPoint(parameter, parameter.manifold, {}, group)
+                        point.start_on_manifold(group["lr"])
                         point.store()
-        plain = [parameter for parameter in group["params"] if not has_manifold(parameter)]
-        return {**group, "params": plain}
+        return {**group, "params": list(filterfalse(has_manifold, group["params"]))}
 
     def _move_in_stacks(self, parameters: list[Any], index: int) -> None:
         # Not set in __init__, because a copied or unpickled optimizer keeps only torch's attributes.
@@ -121,9 +128,17 @@ class Riemannian(ManifoldAware, PartialOptimizer):
             plan.update(parameters, self.state)
 
     def _move(self, weight: Tensor, grad: Tensor, manifold: Any, state: dict[str, Any], group: Group) -> None:
-        with no_autocast(weight.device):
-            point = MovingPoint(weight, grad, manifold, state, group)
-            self._update(point, group)
+        if any_autocast_is_enabled() and torch.is_autocast_enabled(weight.device.type):
+            with no_autocast(weight.device):
+                return self._move(weight, grad, manifold, state, group)
+        kept = {} if torch.compiler.is_compiling() else self.__dict__.setdefault("_points", {})
+        point = kept.get(id(weight))
+        if point is None or not point.is_current(manifold, state, group):
+            point = MovingPoint(weight, manifold, state, group)
+            kept[id(weight)] = point if point.can_be_kept else None
+        point.begin(grad, group)
+        self._update(point, group)
+        if not point.can_be_kept:
             point.store()
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from quotorch._geometry.parameters import label_of
 from quotorch._geometry.steps import step_at
 from quotorch._geometry.weights import WeightManifold
-from quotorch._torch.devices import reads_are_free
+from quotorch._torch.devices import may_check_results, reads_are_free
 from quotorch._torch.precision import in_precision
 from quotorch._torch.sharding import is_sharded, whole, write_
 
@@ -46,24 +46,48 @@ class Point:
 
 
 class MovingPoint(Point):
-    """A point `x` during one optimizer step, with its `grad`, its `step` and the optimizer's state."""
+    """A point `x` during an optimizer's step, with its `grad`, its `step` and the optimizer's state."""
 
     def __init__(
-        self, parameter: Tensor, grad: Tensor, manifold: Any, state: dict[str, Any], group: dict[str, Any]
+        self, parameter: Tensor, manifold: Any, state: dict[str, Any], group: dict[str, Any]
     ) -> None:
         super().__init__(parameter, manifold)
         self.state, self._capturable = state, group.get("capturable", False)
-        lr = group["lr"]
-        self.lr: float | Tensor = lr if isinstance(lr, Tensor) and not reads_are_free(lr) else float(lr)
-        self.x, self.grad = self.as_point(parameter.detach()), self.as_point(grad)
-        if group["maximize"]:
-            self.grad = -self.grad
+        self._weight = parameter.detach()
+        self.x = self.as_point(self._weight)
         if not state and not torch.compiler.is_compiling():
-            self.start_on_manifold()
+            self.start_on_manifold(group["lr"])
         if parameter.itemsize < 4:
             self.x += self.vector("rounding")
-        projects = group.get("gradient") == "projected"
-        self.step = step_at(self.manifold, self.x, projects=projects, state=self.moment)
+        self.step = step_at(
+            self.manifold, self.x, projects=group.get("gradient") == "projected", state=self.moment
+        )
+        # Making all this takes a quarter of a small step's time, so a point that moves in place is kept.
+        is_view = (
+            not (torch.compiler.is_compiling() or self.is_sharded)
+            and self.x.data_ptr() == parameter.data_ptr()
+        )
+        self.can_be_kept = is_view and self.step.depends_on is not None
+        self._made_for = self.can_be_kept and self._circumstances(manifold, group)
+
+    def is_current(self, manifold: Any, state: dict[str, Any], group: dict[str, Any]) -> bool:
+        """Whether a point that was kept is what would be made now."""
+        is_same = state is self.state and bool(state) and self.parameter.is_set_to(self._weight)
+        return is_same and self._circumstances(manifold, group) == self._made_for
+
+    def _circumstances(self, manifold: Any, group: dict[str, Any]) -> tuple[Any, ...]:
+        assert self.step.depends_on is not None
+        return (
+            manifold,
+            group.get("gradient"),
+            may_check_results(self.x),
+            self.step.depends_on(self.manifold),
+        )
+
+    def begin(self, grad: Tensor, group: dict[str, Any]) -> None:
+        lr = group["lr"]
+        self.lr: float | Tensor = lr if isinstance(lr, Tensor) and not reads_are_free(lr) else float(lr)
+        self.grad = -self.as_point(grad) if group["maximize"] else self.as_point(grad)
 
     def tangent_gradient(self, decay: float) -> Tensor:
         """The Riemannian gradient with weight decay, as a tensor that the caller may overwrite."""
@@ -117,12 +141,12 @@ class MovingPoint(Point):
             error = torch.sub(self.x, self.x.to(self.parameter.dtype), out=self.vector("rounding"))
             error.nan_to_num_(0, 0, 0)
 
-    def start_on_manifold(self) -> None:
+    def start_on_manifold(self, lr: float | Tensor) -> None:
         """Off its manifold, a first gradient would be projected wrongly, and momentum would keep that."""
         try:
             self.x.copy_(self.on_manifold(self.x))
         except ValueError as error:
             # torch's distributed checkpoints build the state by a step of rate 0, before weights are loaded.
-            if self.lr != 0:
+            if lr != 0:
                 name = label_of(self.layout, f"a parameter of shape {tuple(self.x.shape)}")
                 raise ValueError(f"{name} cannot be trained on {self.manifold}: {error}") from error

@@ -26,6 +26,7 @@ class StoredPlan(Versioned):
     settings: dict[str, Any]
     data_fingerprint: str
     numeric_order: bool = False  # whether labels that are all integers are ordered by value, and not as text
+    split_version: int = 1  # of the random hold-out, which a resumed run must draw again
 
 
 class Description(StoredPlan):
@@ -64,6 +65,7 @@ class Description(StoredPlan):
             settings=settings,
             data_fingerprint=fingerprint,
             numeric_order=samples.numeric_order,
+            split_version=samples.split_version,
             architecture=model.architecture,
             text=model.text,
             columns=samples.columns,

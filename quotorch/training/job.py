@@ -123,7 +123,9 @@ def train_run(
         if given.loss == CUSTOM and custom is None:
             raise UserError("a custom loss is a function: pass it to quotorch.train as loss=")
         if stored is not None:
-            samples = dataclasses.replace(samples, numeric_order=stored.numeric_order)
+            samples = dataclasses.replace(
+                samples, numeric_order=stored.numeric_order, split_version=stored.split_version
+            )
         plan = make_plan(samples, given, earlier=stored if isinstance(stored, Description) else None)
         fingerprint = plan.samples.fingerprint()
 
@@ -133,7 +135,14 @@ def train_run(
             now = run.to_resume(resume)
             if now is None:
                 settings = plan.settings.as_dict()
-                run.begin(StoredPlan(settings=settings, data_fingerprint=fingerprint, numeric_order=True))
+                run.begin(
+                    StoredPlan(
+                        settings=settings,
+                        data_fingerprint=fingerprint,
+                        numeric_order=True,
+                        split_version=samples.split_version,
+                    )
+                )
             elif run.state() == "finished":
                 _resumed(now, asked, run)
                 run.check_same_data(now.data_fingerprint, plan.samples)

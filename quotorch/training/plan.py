@@ -12,8 +12,9 @@ from torch import Tensor
 from quotorch._util.errors import UserError
 from quotorch._util.labels import encode_labels
 from quotorch._util.magnitudes import check_magnitudes
+from quotorch._util.old_formats import old_split
 from quotorch.data import Samples
-from quotorch.data.holdout import TOO_LITTLE, Holdout, hold_out, without_lone_samples
+from quotorch.data.holdout import Holdout, without_lone_samples
 from quotorch.data.samples import some_of
 from quotorch.metric.splits import split, without_copies
 from quotorch.models.backbones import backbone_shape
@@ -25,6 +26,7 @@ from quotorch.training.methods.base import Method, StepwiseMethod
 from quotorch.training.options import flag, option_of
 from quotorch.training.settings import OPTIONS, Settings, named
 
+_MANY_CLASSES = 25  # with so many, training in batches holds out whole classes by default
 _FROZEN_STEPS = 600  # about how many steps a head needs on fixed features
 
 
@@ -118,15 +120,28 @@ def _completed(given: Settings, kind: str) -> Method:
 def _held_out(s: Method, samples: Samples, codes: Tensor) -> Holdout:
     if s.validation and s.unseen_classes and len(codes.unique()) < 4:
         raise UserError("--unseen-classes needs four classes or more, to train on two and hold out two")
-    if s.stepwise or not s.validation:
-        return hold_out(codes, s.validation, s.seed, samples.groups, by_classes=s.unseen_classes)
-    # Texts and images are told apart by their names.
-    contents = encode_labels(samples.names)[1][0][:, None] if samples.features is None else samples.features
-    parts = split(
-        codes, without_copies(contents, codes), s.validation, by_classes=s.unseen_classes, seed=s.seed
+    rows, kept = torch.arange(len(codes)), None
+    if not s.validation:
+        return Holdout("nothing", rows, rows)
+    by_classes = (
+        s.stepwise and int(codes.max()) + 1 >= _MANY_CLASSES if s.unseen_classes is None else s.unseen_classes
     )
+    if samples.groups is not None:  # every group keeps a sample of every class
+        last = {cell: row for row, cell in enumerate(zip(samples.groups, codes.tolist(), strict=True))}
+        kept = torch.isin(rows, torch.tensor([*last.values()]))
+    if s.stepwise and samples.split_version == 1:
+        return Holdout(*old_split(codes, s.validation, s.seed, kept, by_classes=by_classes))
+    if kept is None:  # texts and images are told apart by their names
+        contents = (
+            encode_labels(samples.names)[1][0][:, None] if samples.features is None else samples.features
+        )
+        rows = without_copies(contents, codes)
+    parts = split(codes, rows, s.validation, by_classes=by_classes, seed=s.seed, kept=kept)
     if parts is None:
-        raise UserError(TOO_LITTLE)
+        raise UserError(
+            "there is too little data to hold some out, which takes four classes, or two classes of four "
+            "samples: add samples, or pass --validation 0"
+        )
     return Holdout("classes" if parts.by_classes else "samples", parts.fitted, parts.scored)
 
 

@@ -142,3 +142,23 @@ def test_a_new_manifold_needs_only_its_formulas():
     ).converged
     close(torch.stack(points), torch.nn.functional.normalize(target, dim=-1), 1e-5)
     assert qt.verify.check_manifold(UnitRows(), (5, 3), steps=5)
+
+
+@pytest.mark.parametrize("change", ["override", "data", "manifold", "state"])
+def test_a_change_between_two_steps_is_seen(change):
+    point = geoopt.ManifoldParameter(Stiefel().random(9, 3))
+    optimizer, point.grad = qt.optim.RiemannianSGD([point], lr=0.1), torch.randn(9, 3)
+    for _ in range(2):
+        optimizer.step()
+    if change == "override":
+        point.manifold.retr = lambda x, u: Stiefel().retr(x, 2 * u)
+    elif change == "manifold":
+        point.manifold = Grassmann()
+    elif change == "data":
+        point.data = Stiefel().random(9, 3).data
+    else:
+        optimizer.state.clear()
+        point.data.mul_(2)
+    start = point.manifold.projx(point.detach().clone())
+    optimizer.step()
+    close(point, point.manifold.retr(start, -0.1 * point.manifold.proju(start, point.grad)))

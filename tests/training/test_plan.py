@@ -5,8 +5,9 @@ import dataclasses
 import numpy as np
 import pydantic
 import pytest
+import torch
 
-from quotorch.data import read_samples
+from quotorch.data import Samples, read_samples
 from quotorch.training.plan import make_plan
 from quotorch.training.settings import OPTIONS, Settings
 from tests.data_sets import write_images
@@ -90,3 +91,14 @@ def test_every_option_says_its_default():
     assert [
         name for name, option in OPTIONS.items() if option.default_in_words().startswith(("None", "<"))
     ] == []
+
+
+@pytest.mark.parametrize(
+    ("unseen", "held"), [(True, [0, 1, 2, 3, 4, 5, 6, 7]), (False, [0, 1, 4, 6, 10, 11, 12, 15])]
+)
+def test_an_older_run_resumes_with_the_rows_that_it_held_out(unseen, held):
+    samples = Samples(
+        list(map(str, range(16))), list("aaaabbbbccccdddd"), torch.randn(16, 4), split_version=1
+    )
+    settings = Settings.of({"method": "batch", "dim": 2, "unseen_classes": unseen})
+    assert make_plan(samples, settings).holdout.validation.tolist() == held

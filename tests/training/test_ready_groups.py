@@ -5,8 +5,9 @@ import pytest
 
 from quotorch.data import Samples
 from quotorch.data.groups import in_groups
-from quotorch.data.holdout import hold_out
 from quotorch.samplers._ready_groups import ReadyGroupsSampler
+from quotorch.training.plan import _held_out
+from quotorch.training.settings import Settings
 from tests.data_sets import refusal, report_of
 
 
@@ -32,7 +33,11 @@ def test_each_part_of_a_batch_is_from_one_group_and_all_have_the_same_labels():
 @pytest.mark.parametrize("seed", range(5))
 def test_holding_out_leaves_every_class_in_every_group(seed):
     labels, groups = uneven_cells()
-    holdout = hold_out(Samples(labels, labels).codes(), 0.5, seed, groups)
+    samples, settings = (
+        Samples(labels, labels, groups=groups),
+        Settings.of({"method": "batch", "validation": 0.5, "seed": seed}),
+    )
+    holdout = _held_out(settings.for_method(), samples, samples.codes())
     assert len(holdout.validation) >= 12
     assert len({(groups[row], labels[row]) for row in holdout.training}) == 24
 

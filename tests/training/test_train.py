@@ -6,7 +6,7 @@ import torch
 from pytorch_metric_learning.losses import ArcFaceLoss, MultiSimilarityLoss
 
 import quotorch as qt
-from quotorch.data.holdout import hold_out
+from quotorch.metric.splits import split
 from quotorch.runs.folder import Run
 from tests.data_sets import (
     QUICK,
@@ -52,9 +52,9 @@ def test_the_best_epoch_is_kept_and_its_scores_are_those_of_unseen_classes(featu
     assert scores[-1] < max(scores)
     data = np.load(features)
     codes = torch.tensor(np.unique(data["labels"], return_inverse=True)[1])
-    holdout = hold_out(codes, 0.2, seed=2)
-    assert not torch.isin(codes[holdout.validation], codes[holdout.training]).any()
-    held = data["features"][holdout.validation], codes[holdout.validation]
+    holdout = split(codes, torch.arange(len(codes)), 0.2, by_classes=True, seed=2)
+    assert not torch.isin(codes[holdout.scored], codes[holdout.fitted]).any()
+    held = data["features"][holdout.scored], codes[holdout.scored]
     assert qt.evaluation.retrieval(qt.load("run").embed(held[0]), held[1]).map_at_r == pytest.approx(
         max(scores)
     )

@@ -3,6 +3,8 @@
 Cholesky QR gives the factor Q of y = QR as yR⁻¹, with R = chol(yᴴy).
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,15 @@ _NEAR_IDENTITY = 0.75  # blocks are safe if every eigenvalue of yᴴy is within 
 
 
 class CholeskyQR(ProjectingStep):
+    scratch: Tensor | None = None  # for x + step
+
+    def __init__(self, manifold: Any, x: Tensor) -> None:
+        self.manifold, self.x = manifold, x
+        self.turns_vectors, self.keeps_sign = (
+            isinstance(manifold, Grassmann),
+            isinstance(manifold, SpecialOrthogonal),
+        )
+
     def gradient(self, euclidean: Tensor, decay: float = 0.0, *, projected: bool = False) -> Tensor:
         return euclidean  # ‖x‖ is constant, so there is nothing to decay
 
@@ -27,14 +38,14 @@ class CholeskyQR(ProjectingStep):
 
     def retract_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
         manifold, x = self.manifold, self.x
-        before = x.clone() if carried and isinstance(manifold, Grassmann) else None
+        before = x.clone() if carried and self.turns_vectors else None
         if manifold.retraction == "qr":
-            self._write_q_factor_(torch.add(x, direction, alpha=float(length)))
+            self._write_q_factor_(torch.add(x, direction, alpha=float(length), out=self.scratch))
         else:
             self._write_q_factor_(manifold._curve(x, direction * length))
         # The determinant's sign is wrong only if the weight was overwritten, or was lost to rounding beside a
         # huge step. A GPU's step is never that long, and there this factorization would double its time.
-        if isinstance(manifold, SpecialOrthogonal) and reads_are_free(x):
+        if self.keeps_sign and reads_are_free(x):
             x[..., -1:].mul_(orientation(x))
         if before is not None:  # QR turns the basis a little, and momentum must turn with it
             turn = product(before.mH, x)

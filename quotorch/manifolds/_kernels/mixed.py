@@ -19,7 +19,6 @@ from torch import Tensor
 
 from quotorch._geometry.steps import State
 from quotorch._torch.products import product
-from quotorch.manifolds._grassmann import Grassmann
 from quotorch.manifolds._kernels.cholesky_qr import CholeskyQR
 from quotorch.manifolds._orthonormal import MIXED_DRIFT
 
@@ -67,7 +66,7 @@ class MixedPrecision(CholeskyQR):
         excess.diagonal(dim1=-2, dim2=-1).mul_(0.5)
         triangle = excess.triu_().bfloat16()
         self.x.add_(direction, alpha=length).addcmul_(product(middle, triangle), unscale, value=-1)
-        for vector in carried if isinstance(self.manifold, Grassmann) else ():
+        for vector in carried if self.turns_vectors else ():
             vector.sub_(product(vector.bfloat16(), triangle))
         self.drift.copy_(torch.tensor([steps + 1, squares, others]))
         return True
