@@ -9,7 +9,7 @@ import torch
 from quotorch._geometry.steps import QuotientStep
 from quotorch._geometry.weights import WeightManifold
 from quotorch.manifolds import Quotient, Stiefel
-from quotorch.manifolds._kernels import CholeskyDamping, CholeskyQR, LapackQR
+from quotorch.manifolds._kernels import CholeskyDamping, CholeskyQR, LapackDamping, LapackQR
 from tests.verify.helpers import Globe, Grassmann, check, check_only, faulty
 
 
@@ -112,7 +112,7 @@ def _forgets_momentum(self, direction, length, *carried):
         (Stiefel, LapackQR, "project_", lambda _, u: u),
         (Stiefel, CholeskyQR, "gradient", lambda _, u, *more, **options: u.mul_(1.5)),
         (Quotient, CholeskyDamping, "retract_", _forgets_momentum),
-        (Quotient, CholeskyDamping, "_damped", lambda _, u: u),
+        (Quotient, LapackDamping, "_damped", lambda _, u: u),
     ],
 )
 def test_a_faulty_kernel_is_caught(base, kernel, method, fault, dtype, monkeypatch):

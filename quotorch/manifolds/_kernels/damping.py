@@ -9,26 +9,25 @@ from torch import Tensor
 
 from quotorch._geometry.steps import QuotientStep
 from quotorch._torch.products import gram_of, product
-from quotorch.manifolds._linalg import identity_like, inverse_cholesky_factor
+from quotorch.manifolds._linalg import inverse_cholesky_factor
 
 
 class CholeskyDamping(QuotientStep):
     def _damped(self, euclidean: Tensor) -> Tensor:
         gram, limits = gram_of(self.x), torch.finfo(self.x.dtype)
-        least = (_trace(gram) * (4 * limits.eps)).clamp_min_(limits.tiny**0.5)
-        whitened = product(euclidean, self._inverse_root(gram, least))
-        largest = torch.maximum(whitened.amax((-2, -1), keepdim=True), -whitened.amin((-2, -1), keepdim=True))
-        largest = largest.clamp_min_(limits.tiny)  # divided by this, no square overflows
-        damping = torch.linalg.vector_norm(whitened.div_(largest), dim=(-2, -1), keepdim=True) * largest
-        root = self._inverse_root(gram, torch.fmax(damping, least).clamp_max_(limits.max / 2))
-        return product(euclidean, product(root, root.mT))
-
-    def _inverse_root(self, gram: Tensor, shift: Tensor) -> Tensor:
-        """The R⁻¹ of G + shift·I = RᵀR. If that fails, a multiple of I that is no larger."""
-        identity = identity_like(gram)
-        root, failed = inverse_cholesky_factor(torch.addcmul(gram, shift, identity))
-        return torch.where(failed[..., None, None] == 0, root, identity * (_trace(gram) + shift).rsqrt())
+        trace = gram.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True)
+        least = (trace * (4 * limits.eps)).clamp_min_(limits.tiny**0.5)
+        unit = least / limits.tiny**0.25  # measured in this, the squares in η neither overflow nor vanish
+        root, failed = _inverse_root(gram, least)
+        whitened = product(euclidean, root.div_(unit[..., None]))
+        damping = torch.linalg.vector_norm(whitened, dim=(-2, -1))[..., None] * unit
+        # A shift as large as the trace makes any G definite. A step that fails all the same is zero.
+        damping = torch.where(failed[..., None] == 0, damping, trace)
+        root, failed = _inverse_root(gram, torch.fmax(damping, least).clamp_max_(limits.max / 2))
+        return product(euclidean, torch.where(failed[..., None, None] == 0, product(root, root.mT), 0))
 
 
-def _trace(gram: Tensor) -> Tensor:
-    return gram.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
+def _inverse_root(gram: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    shifted = gram.clone()
+    shifted.diagonal(dim1=-2, dim2=-1).add_(shift)
+    return inverse_cholesky_factor(shifted)

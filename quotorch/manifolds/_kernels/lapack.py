@@ -30,8 +30,11 @@ class LapackQR(CholeskyQR):
         self.shared = self.square.numpy().T  # in LAPACK's order, so `square` is its transpose
 
     def project_(self, u: Tensor) -> Tensor:
-        overlap = torch.mm(self.transposed, u, out=self.square)
-        return u.addmm_(self.x, self.manifold._not_tangent(overlap), alpha=-1)
+        torch.mm(self.transposed, u, out=self.square)
+        if self.turns_vectors:  # on Grassmann, all of the overlap is not tangent
+            return u.addmm_(self.x, self.square, alpha=-1)
+        self.shared += self.shared.T
+        return u.addmm_(self.x, self.square, alpha=-0.5)
 
     def _write_q_factor_(self, y: Tensor) -> None:
         torch.mm(y.T, y, out=self.square)
