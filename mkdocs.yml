@@ -35,7 +35,7 @@ plugins:
 nav:
   - Home: index.md
   - Train and search: [learner.md, training.md, searching.md, data.md, service.md, demos.md]
-  - The library: [choosing.md, solving.md, models.md, hugging-face.md, quantization.md, compatibility.md, geometry.md, verification.md, losses.md]
+  - The library: [choosing.md, solving.md, gallery.md, own-manifold.md, models.md, hugging-face.md, quantization.md, compatibility.md, geometry.md, verification.md, losses.md]
   - Published methods: [two-stream.md, few-shot.md, graph-consistency.md]
   - Evidence: [results.md, benchmarks.md]
   - Changelog: changelog.md

@@ -3,7 +3,7 @@
 import click
 import torch
 
-from benchmarks import clients, growth, kernels, solvers, steps, timing, waiting
+from benchmarks import clients, growth, kernels, small_problems, solvers, steps, timing, waiting
 from benchmarks.chart import save_chart
 
 SUITES = {
@@ -19,7 +19,7 @@ SUITES = {
             clients.retrieval,
             clients.search,
         ),
-        *(solvers.solvers, solvers.iteration, growth.solver_growth),
+        *(small_problems.small_problems, solvers.solvers, solvers.iteration, growth.solver_growth),
         *(steps.plain, steps.resnet, steps.others, growth.growth, waiting.start_up, waiting.backbones),
     )
 }

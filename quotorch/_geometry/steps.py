@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quotorch._geometry.manifold import EmbeddedManifold, Manifold, QuotientManifold
+from quotorch._geometry.manifold import EmbeddedManifold, Manifold, QuotientManifold, total_space
 
 # name, like ↦ a tensor of the optimizer's state in that shape, zero at first
 State = Callable[[str, Tensor], Tensor]
 
 FORMULAS = ("egrad2rgrad", "proju", "retr", "transp", "retr_transp")
-_FORMULAS = (*FORMULAS, "proj_vertical", "damped_inverse_metric")
+_KERNEL_KEY = (*FORMULAS, "proj_vertical", "damped_inverse_metric")
 _KERNELS: dict[tuple[Any, ...], Callable[[Any, Tensor, bool, State | None], "Step | None"]] = {}
 
 
@@ -27,14 +27,20 @@ class Step:
     """
 
     tolerance = 0.0  # the relative error of an approximate kernel
-    # For a kernel that may serve step after step: it reads all of a manifold that led to its choice.
+    # For a kernel that may serve step after step: it gets the attributes on which its choice depends.
     depends_on: Callable[[Any], Any] | None = None
 
     def __init__(self, manifold: Any, x: Tensor) -> None:
         self.manifold, self.x = manifold, x
+        self.may_overwrite = not type(manifold).__module__.startswith("quotorch.")  # its methods' arguments
+
+    def at(self, x: Tensor) -> "Step":
+        """This step, now from another point of the same shape, dtype and device."""
+        self.x = x
+        return self
 
     def gradient(self, euclidean: Tensor, decay: float = 0.0, *, projected: bool = False) -> Tensor:
-        """The Riemannian gradient, or the `projected` Euclidean one, with decay. It may be the argument."""
+        """The Riemannian gradient, or the `projected` Euclidean one, with decay. It may be no copy."""
         convert = self.manifold.proju if projected else self.manifold.egrad2rgrad
         return convert(self.x, euclidean.add(self.x, alpha=decay))  # a copy, as some write into it
 
@@ -51,6 +57,14 @@ class Step:
             y, moved = self.manifold.retr_transp(self.x, step, vector)
             vector.copy_(moved)
         self.x.copy_(self.manifold.retr(self.x, step) if y is None else y)
+
+    def project(self, u: Tensor) -> Tensor:
+        """As `project_`, but it leaves its argument as it is."""
+        return self.manifold.proju(self.x, u.clone() if self.may_overwrite else u)
+
+    def retract(self, direction: Tensor, length: float) -> Tensor:
+        """As `retract_`, but it leaves x as it is, and returns the new point."""
+        return self.manifold.retr(self.x.clone() if self.may_overwrite else self.x, direction * length)
 
     def weingarten(self, u: Tensor, euclidean: Tensor) -> Tensor:
         """What the turning of the tangent space adds to the Euclidean Hessian's product with u."""
@@ -99,16 +113,22 @@ class QuotientStep(ProjectingStep):
 
     def retract_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
         if not inherits(self.manifold, QuotientManifold, "proju", "retr", "transp", "retr_transp"):
-            super().retract_(direction, length, *carried)
+            with total_space(not self.projects):
+                super().retract_(direction, length, *carried)
         elif isinstance(length, Tensor):
             self.x.add_(direction * length)
         else:
             self.x.add_(direction, alpha=length)
 
+    def retract(self, direction: Tensor, length: float) -> Tensor:
+        self.at(self.x.clone()).retract_(direction, length)
+        return self.x
+
     def _damped(self, euclidean: Tensor) -> Tensor:
         if not inherits(self.manifold, QuotientManifold, "egrad2rgrad"):
-            return self.manifold.egrad2rgrad(self.x, euclidean.clone())
-        return self.manifold.damped_inverse_metric(self.x, euclidean)(euclidean, 1.0)
+            with total_space():
+                return self.manifold.egrad2rgrad(self.x, euclidean.clone())
+        return self.manifold.damped_inverse_metric(self.x, euclidean)(euclidean)
 
 
 def step_at(manifold: Any, x: Tensor, *, projects: bool = False, state: State | None = None) -> Step:
@@ -140,4 +160,4 @@ def inherits(manifold: Any, base: type, *formulas: str) -> bool:
 
 def _formulas_of(manifold: Any) -> tuple[Any, ...]:
     own, kind = vars(manifold), type(manifold)
-    return tuple([own[name] if name in own else getattr(kind, name, None) for name in _FORMULAS])
+    return tuple([own[name] if name in own else getattr(kind, name, None) for name in _KERNEL_KEY])

@@ -60,8 +60,8 @@ class WeightManifold(geoopt.Manifold):
         block = (rows // groups, columns)
         count = math.prod(self.shape) // (rows * columns) * groups if batched else groups
         self._blocks = block if count == 1 else (count, *block)
-        self._fixed_side = transposed
-        self.transposed = base.ndim == 2 and block[0] <= block[1] if transposed is None else transposed
+        self._fixed_side, is_tall = transposed, base.ndim == 2 and getattr(base, "is_tall", True)
+        self.transposed = is_tall and block[0] <= block[1] if transposed is None else transposed
 
     def arrangement(self) -> dict[str, Any]:
         """The keywords that give another weight this one's matrices."""

@@ -47,7 +47,7 @@ def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return _NO_CONTEXT
 
 
-def in_working_precision(method: Method) -> Method:
+def in_working_precision(method: Method, *, has_products: bool = True) -> Method:
     """Decorate a manifold's method to run in at least float32, without autocast or TF32.
 
     The method's first argument is a point x, and its result is converted to x's precision. On Apple's GPUs,
@@ -56,10 +56,14 @@ def in_working_precision(method: Method) -> Method:
 
     @functools.wraps(method)
     def wrapper(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if x.is_mps:
+        if x.dtype is torch.float64 and not kwargs and len(args) == 1 and args[0].dtype is x.dtype:
+            return method(self, x, *args)  # converting nothing would take as long as a small formula
+        if x.is_mps and has_products:
             keywords = {name: off_mps(value) for name, value in kwargs.items()}
             return wrapper(self, x.cpu(), *map(off_mps, args), **keywords).to(x.device)
-        dtype = torch.promote_types(x.dtype, torch.float32 if products_are_exact(x) else torch.float64)
+        dtype = torch.promote_types(
+            x.dtype, torch.float64 if has_products and not products_are_exact(x) else torch.float32
+        )
 
         def widen(value: Any) -> Any:
             return value.to(dtype) if isinstance(value, Tensor) else value
@@ -69,3 +73,8 @@ def in_working_precision(method: Method) -> Method:
         return in_precision(result, x.dtype) if x.is_floating_point() or x.is_complex() else result
 
     return cast(Method, wrapper)
+
+
+def entrywise_in_working_precision(method: Method) -> Method:
+    """The same for a method without matrix products, which needs no float64 and runs on any device."""
+    return in_working_precision(method, has_products=False)

@@ -43,7 +43,8 @@ def verify(device: str, dtype: str, seed: int, plot: Path | None, as_json: bool,
     """
     import torch
 
-    from quotorch.manifolds import Grassmann, Quotient, SpecialOrthogonal, Stiefel
+    from quotorch import manifolds
+    from quotorch.manifolds import Grassmann, Oblique, Quotient, SpecialOrthogonal, Stiefel
     from quotorch.verify import check_manifold
 
     precision = getattr(torch, dtype)
@@ -55,6 +56,11 @@ def verify(device: str, dtype: str, seed: int, plot: Path | None, as_json: bool,
         *((Stiefel(retraction=name), _SHAPE, precision, order) for name, order in _RETRACTION_ORDERS.items()),
         (Grassmann(), _SHAPE, precision, 2),
         (SpecialOrthogonal(), (4, 4), precision, 1),
+        (Oblique(), _SHAPE, precision, 2),
+        (manifolds.PositiveDefinite(), (4, 4), precision, 1),
+        (manifolds.GeneralizedStiefel(torch.eye(_SHAPE[0]) + 0.1), _SHAPE, precision, 1),
+        (manifolds.FixedRank(rows=12), _SHAPE, precision, 1),
+        (Oblique(), _SHAPE, precision.to_complex(), 2),
         (Stiefel(), _SHAPE, precision.to_complex(), 1),
         (Grassmann(), _SHAPE, precision.to_complex(), 2),
     ]

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from quotorch._torch.precision import widest
+from quotorch._torch.products import gram_of
 from quotorch.manifolds._linalg import identity_like, is_differentiated
+from quotorch.manifolds._matrix import rank_threshold
 
 # Past this condition number of G, float32 leaves its small eigenvalues fewer than four digits.
 _FLOAT32_CONDITION = 1e3
@@ -62,6 +64,29 @@ class Gram:
                 defect = (a + self.diagonalized @ turn) @ weight
                 turn = turn + (defect.mT - defect) / divisor
         return self.vectors @ turn @ self.vectors.mT
+
+
+def roots_of_gram(x: Tensor) -> tuple[Tensor, Tensor]:
+    """G's eigenvectors and the roots of its eigenvalues, in float64. G itself has lost the small ones."""
+    wide = widest(x)
+    basis = eigh_of_gram(wide)[1]
+    roots = torch.linalg.vector_norm(wide @ basis, dim=-2, keepdim=True)
+    longest = roots.amax(-1, keepdim=True).clamp_min(torch.finfo(x.dtype).tiny ** 0.25)
+    return basis, torch.maximum(roots, rank_threshold(x) * longest)
+
+
+def with_full_rank(y: Tensor) -> Tensor:
+    """Hold singular values just above rounding, so that a best point of lower rank is a valid point."""
+    wide, least = widest(y), 2 * rank_threshold(y)
+    gram = gram_of(wide)
+    share = max(least * least, 256 * torch.finfo(wide.dtype).eps)
+    margin = share * torch.linalg.matrix_norm(gram, keepdim=True)
+    failed = torch.linalg.cholesky_ex(torch.addcmul(gram, margin, identity_like(gram), value=-1)).info
+    if not failed.any() or not gram.isfinite().all():
+        return y
+    left, singular, right = torch.linalg.svd(wide, full_matrices=False)
+    floor = (least * singular[..., :1]).clamp_min(torch.finfo(y.dtype).tiny ** 0.5)
+    return (wide + (left * (floor - singular).clamp_min(0).unsqueeze(-2)) @ right).to(y.dtype)
 
 
 def _warn_of_damping(values: Tensor, floor: float) -> None:

@@ -14,6 +14,11 @@ def identity_like(a: Tensor) -> Tensor:
     return torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
 
 
+def shortened(u: Tensor, most: float) -> Tensor:
+    """Each matrix, cut to this norm."""
+    return u * (most / torch.linalg.vector_norm(u, dim=(-2, -1), keepdim=True).clamp_min(most))
+
+
 def q_factor(y: Tensor) -> Tensor:
     """The Q of y = QR, where R's diagonal is positive."""
     q, r = torch.linalg.qr(y)

@@ -2,11 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-import geoopt
 import torch
-from geoopt.utils import size2shape
 from torch import Tensor
 
 from quotorch._geometry.manifold import Manifold, Verdict
@@ -15,45 +12,10 @@ from quotorch.manifolds._linalg import q_factor
 
 
 class TallMatrices(Manifold):
-    def random(
-        self,
-        *size: Any,
-        dtype: torch.dtype | None = None,
-        device: torch.device | str | None = None,
-        generator: torch.Generator | None = None,
-    ) -> Tensor:
-        """Draw a point with uniformly distributed orthonormal columns, which is the best-conditioned start.
-
-        Args:
-            *size: The shape (..., n, p), as separate numbers or as one tuple.
-            dtype: The point's dtype. The default is torch's.
-            device: The point's device. The default is torch's.
-            generator: The source of random numbers. The default is torch's global one.
-
-        Returns:
-            A `geoopt.ManifoldTensor` on this manifold.
-        """
-        shape = size2shape(*size)
-        self._assert_check_shape(shape, "x")
-        dtype = dtype or torch.get_default_dtype()
-        if not self._takes(dtype):
-            raise ValueError(f"dtype is {dtype}: {self._dtype_remedy()}")
-        noise = torch.randn(shape, dtype=working_dtype(dtype), device=device, generator=generator)
-        return geoopt.ManifoldTensor(
-            self._from_noise(off_mps(noise)).to(noise.device, dtype).contiguous(), manifold=self
-        )
+    is_tall = True
 
     def _from_noise(self, noise: Tensor) -> Tensor:
         return q_factor(noise)
-
-    def _takes(self, dtype: torch.dtype) -> bool:
-        complex_ = dtype in (torch.complex64, torch.complex128)
-        return dtype.is_floating_point or (complex_ and self.takes_complex)
-
-    def _dtype_remedy(self) -> str:
-        if self.takes_complex:
-            return "use a floating-point type, complex64 or complex128"
-        return f"{self.name} needs a real floating-point type: only Stiefel and Grassmann take complex ones"
 
     def _check_shape(self, shape: Sequence[int], name: str) -> Verdict:
         if len(shape) < 2 or 0 in shape:
@@ -91,8 +53,3 @@ class TallMatrices(Manifold):
 def rank_threshold(x: Tensor) -> float:
     """A singular value below this share of the largest one is rounding noise."""
     return torch.finfo(working_dtype(x.dtype)).eps * max(4.0, math.sqrt(x.shape[-1]))
-
-
-def rounding_allowance(x: Tensor) -> float:
-    """The extra tolerance that a check gives for rounding to x's dtype. 16-bit points need it to pass."""
-    return 2 * torch.finfo(x.dtype).eps

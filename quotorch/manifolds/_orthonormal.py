@@ -6,12 +6,12 @@ Uᴴ is the conjugate transpose, which is Uᵀ for a real point.
 import torch
 from torch import Tensor
 
-from quotorch._geometry.manifold import EmbeddedManifold, Verdict
+from quotorch._geometry.manifold import EmbeddedManifold, Verdict, rounding_allowance
 from quotorch._torch.precision import in_working_precision, widest
 from quotorch._util.checks import check_choice
 from quotorch._util.old_formats import with_added_attributes
-from quotorch.manifolds._linalg import identity_like, polar_factor, q_factor, sym
-from quotorch.manifolds._matrix import TallMatrices, rounding_allowance
+from quotorch.manifolds._linalg import identity_like, polar_factor, q_factor, shortened, sym
+from quotorch.manifolds._matrix import TallMatrices
 
 MIXED_DRIFT = 1e-4  # the largest entry of UᵀU − I under `precision="mixed"`
 
@@ -20,7 +20,6 @@ MIXED_DRIFT = 1e-4  # the largest entry of UᵀU − I under `precision="mixed"`
 class Orthonormal(TallMatrices, EmbeddedManifold):
     """The Stiefel manifold with the QR retraction. Subclasses override what differs for them."""
 
-    takes_complex = True
     retraction = "qr"
 
     def __init__(self, *, precision: str = "full") -> None:
@@ -42,7 +41,7 @@ class Orthonormal(TallMatrices, EmbeddedManifold):
     @in_working_precision
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         self._assert_check_shape(x.shape, "x")
-        return q_factor(self._curve(x, u))
+        return q_factor(self._curve(x, self._bounded(u)))
 
     @in_working_precision
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
@@ -64,6 +63,10 @@ class Orthonormal(TallMatrices, EmbeddedManifold):
     def _not_tangent(self, overlap: Tensor) -> Tensor:
         """The part of the overlap Uᴴξ that is zero when ξ is tangent."""
         return sym(overlap)
+
+    def _bounded(self, u: Tensor) -> Tensor:
+        """Beside a step longer than 0.01/ε, a square point is lost to rounding, and so is its determinant."""
+        return shortened(u, 0.01 / torch.finfo(u.dtype).eps) if u.shape[-1] == u.shape[-2] else u
 
     def _curve(self, x: Tensor, u: Tensor) -> Tensor:
         """The matrix whose QR factor ends the step u."""

@@ -8,18 +8,18 @@ The geometry breaks down where L loses rank, so `Gram` damps it near there. The 
 by `damped_inverse_metric`, which works at any rank.
 """
 
-import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from quotorch._geometry.manifold import Preconditioner, QuotientManifold, Verdict
+from quotorch._geometry.manifold import QuotientManifold, Verdict
 from quotorch._torch.precision import in_working_precision, widest
 from quotorch._torch.products import gram_of, product
 from quotorch._util.checks import check_choice
-from quotorch.manifolds._gram import Gram, eigh_of_gram
-from quotorch.manifolds._linalg import identity_like, polar_factor
-from quotorch.manifolds._matrix import TallMatrices, rank_threshold, rounding_allowance
+from quotorch.manifolds._gram import Gram, roots_of_gram, with_full_rank
+from quotorch.manifolds._linalg import polar_factor
+from quotorch.manifolds._matrix import TallMatrices
 
 _EXPONENTS = {"preconditioned": 1, "scale-invariant": -1, "euclidean": 0}
 
@@ -62,39 +62,28 @@ class Quotient(TallMatrices, QuotientManifold):
         self._assert_check_shape(x.shape, "x")
         return -x @ Gram(x).rotation(x.mT @ u, self._exponent)
 
-    def damped_inverse_metric(self, x: Tensor, gradient: Tensor) -> Preconditioner:
+    def damped_inverse_metric(self, x: Tensor, gradient: Tensor) -> Callable[[Tensor], Tensor]:
         """Give the map by which steps turn a Euclidean gradient into their direction.
 
-        Under the default metric it is u ↦ u(G + I·η/κ)⁻¹, where η = ‖∇G^(−1/2)‖ is the exact gradient's
-        length (Zhang, Fattahi and Zhang, 2021). That stays bounded as L loses rank, and η vanishes at a
-        solution of full rank. For a cost of LLᵀ, ∇ = SL and the Hessian maps u to about κ·uG + Su. The
-        optimizers take κ = 1, and `minimize` measures it.
+        Under the default metric it is u ↦ u(G + ηI)⁻¹, where η = ‖∇G^(−1/2)‖ is the exact gradient's length
+        (Zhang, Fattahi and Zhang, 2021). That stays bounded as L loses rank, and η vanishes at a solution of
+        full rank.
 
         Args:
             x: A point L, in float32 or float64.
             gradient: The Euclidean gradient ∇ there.
 
         Returns:
-            A function of a tensor u and of the cost's curvature κ.
+            A linear function of a tensor in the point's shape.
         """
-        if self._exponent == 0:
-            return lambda u, curvature: u
-        if self._exponent == -1:
-            return lambda u, curvature: product(u, gram_of(x))
-        wide, limits = widest(x), torch.finfo(x.dtype)
-        basis = eigh_of_gram(wide)[1]
-        # The roots of G's eigenvalues are computed from L, as G has lost the small ones to rounding.
-        lengths = torch.linalg.vector_norm(wide @ basis, dim=-2, keepdim=True)
-        longest = lengths.amax(-1, keepdim=True).clamp_min(limits.tiny**0.25)
-        lengths = torch.maximum(lengths, rank_threshold(x) * longest)
-        damping = torch.linalg.vector_norm(widest(gradient) @ basis / lengths, dim=(-2, -1), keepdim=True)
-
-        @functools.cache
-        def inverse(curvature: float) -> Tensor:
-            shift = torch.maximum(damping / curvature, limits.eps * longest.square())
-            return basis / (lengths.square() + shift) @ basis.mT
-
-        return lambda u, curvature: product(widest(u), inverse(curvature)).to(u.dtype)
+        if self._exponent != 1:
+            return lambda u: product(u, gram_of(x)) if self._exponent else u
+        basis, roots = roots_of_gram(x)
+        damping = torch.linalg.vector_norm(widest(gradient) @ basis / roots, dim=(-2, -1), keepdim=True)
+        values = roots.square()
+        rounding = torch.finfo(x.dtype).eps * values.amax(-1, keepdim=True)
+        inverse = basis / (values + torch.maximum(damping, rounding)) @ basis.mT
+        return lambda u: product(widest(u), inverse).to(u.dtype)
 
     def projx(self, x: Tensor) -> Tensor:
         """`x` itself. A rank-deficient matrix has no nearest point, and is refused."""
@@ -141,17 +130,7 @@ class Quotient(TallMatrices, QuotientManifold):
         return polar_factor(widest(y).mT @ self._times_inverse_metric(wide, wide)).to(x.dtype)
 
     def _with_full_rank(self, y: Tensor) -> Tensor:
-        """Hold singular values just above rounding, so that a best point of lower rank is a valid point."""
-        wide, least = widest(y), 2 * rank_threshold(y)
-        gram = gram_of(wide)
-        share = max(least * least, 256 * torch.finfo(wide.dtype).eps)
-        margin = share * torch.linalg.matrix_norm(gram, keepdim=True)
-        failed = torch.linalg.cholesky_ex(torch.addcmul(gram, margin, identity_like(gram), value=-1)).info
-        if not failed.any() or not gram.isfinite().all():
-            return y
-        left, singular, right = torch.linalg.svd(wide, full_matrices=False)
-        floor = (least * singular[..., :1]).clamp_min(torch.finfo(y.dtype).tiny ** 0.5)
-        return (wide + (left * (floor - singular).clamp_min(0).unsqueeze(-2)) @ right).to(y.dtype)
+        return with_full_rank(y)
 
     def _require_euclidean(self, operation: str) -> None:
         if self.metric != "euclidean":
@@ -162,14 +141,6 @@ class Quotient(TallMatrices, QuotientManifold):
 
     def _check_point_on_manifold(self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5) -> Verdict:
         return self._check_full_rank(x)
-
-    def _check_vector_on_tangent(
-        self, x: Tensor, u: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
-    ) -> Verdict:
-        error = torch.linalg.matrix_norm(self.proj_vertical(widest(x), widest(u)))
-        if (error <= atol + (rtol + rounding_allowance(u)) * torch.linalg.matrix_norm(widest(u))).all():
-            return True, None
-        return False, f"u has a vertical part of size {error.max():.1e}: `manifold.proju(x, u)` has none"
 
     def extra_repr(self) -> str:
         return f"metric={self.metric!r}"

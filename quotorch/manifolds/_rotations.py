@@ -48,7 +48,8 @@ class SpecialOrthogonal(Orthonormal):
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         """R·log(RᵀS), the tangent vector at R whose geodesic ends at S."""
         self._assert_check_shape(x.shape, "x")
-        turn = widest(x).mT @ widest(y)
+        # Near half a turn, the first square root would magnify any error of orthogonality.
+        turn = polar_factor(widest(x).mT @ widest(y))
         identity = identity_like(turn)
         if (torch.linalg.svdvals(identity + turn.detach()) < 8 * torch.finfo(x.dtype).eps).any():
             raise ValueError("x and y are half a turn apart, so no single path between them is the shortest")

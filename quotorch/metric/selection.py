@@ -149,7 +149,7 @@ class Search:
         best = dataclasses.replace(start, pull=0.1, contrast=0.3, shrinkage=min(start.shrinkage, 0.9))
         for name in _LADDERS:
             if name != "normalize" or self.normalize is None:
-                best = _climbed(best, name, contest.better)
+                best = _best_value_of(best, name, contest.better)
         return best
 
 
@@ -214,7 +214,7 @@ def _sharpened(best: Recipe, better: Callable[[Recipe, Recipe], Recipe]) -> Reci
     return best
 
 
-def _climbed(best: Recipe, name: str, better: Callable[[Recipe, Recipe], Recipe]) -> Recipe:
+def _best_value_of(best: Recipe, name: str, better: Callable[[Recipe, Recipe], Recipe]) -> Recipe:
     """Move one setting up its ladder for as long as that helps, or else down."""
     ladder = _LADDERS[name]
     place, first = ladder.index(getattr(best, name)), best

@@ -28,7 +28,7 @@ class Cache:
     def look_up(self, keys: Sequence[bytes], width: int) -> tuple[np.ndarray, list[int]]:
         """A table with a row for each key, and the rows of it that are still to be computed."""
         table = np.empty((len(keys), width), dtype=np.float32)
-        return table, self._or_anew(lambda: self._fill(table, keys))
+        return table, self._rebuilding_if_damaged(lambda: self._fill(table, keys))
 
     def add(self, keys: Sequence[bytes], features: np.ndarray) -> None:
         rows = zip(keys, map(np.ndarray.tobytes, features), strict=True)
@@ -38,7 +38,7 @@ class Cache:
             with self._database:
                 self._database.executemany("INSERT OR REPLACE INTO checked VALUES (?, ?, ?)", entries)
 
-        self._or_anew(insert)
+        self._rebuilding_if_damaged(insert)
 
     def close(self) -> None:
         self._database.close()
@@ -53,7 +53,7 @@ class Cache:
                 missing.append(row)
         return missing
 
-    def _or_anew(self, work: Callable[[], Value]) -> Value:
+    def _rebuilding_if_damaged(self, work: Callable[[], Value]) -> Value:
         try:
             self._prepare()
             return work()

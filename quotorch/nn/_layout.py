@@ -39,7 +39,9 @@ def layout_of(
             f"{label} is rescaled in place by max_norm, which breaks a constraint: drop max_norm"
         )
     if getattr(module, name).is_complex() and not getattr(manifold, "takes_complex", False):
-        raise ValueError(f"{label} is complex, and {manifold} is not: use quotorch's Stiefel or Grassmann")
+        raise ValueError(
+            f"{label} is complex, and {manifold} is not: use quotorch's Oblique, Stiefel or Grassmann"
+        )
     if blocks is not None:
         check_count("blocks", blocks)
         if len(shape) == 3 and blocks == shape[0] > 1 and not (batched or isinstance(module, CONVOLUTIONS)):

@@ -83,6 +83,8 @@ class Riemannian(ManifoldAware, PartialOptimizer):
             any_plain = any_plain or len(constrained) < len(group["params"])
             moving.append(constrained)
         with torch.set_grad_enabled(False):
+            if "_off_manifold" in self.__dict__:
+                self._start_those_off_their_manifolds()
             if any_plain:
                 self._torch_step()
             for index, parameters in enumerate(moving):
@@ -93,6 +95,18 @@ class Riemannian(ManifoldAware, PartialOptimizer):
                     if one.grad is not None:
                         self._move(one, one.grad, one.manifold, self.state[one], groups[index])
         return loss
+
+    def _start_those_off_their_manifolds(self) -> None:
+        """A step at a rate of zero has let them pass, so the first real step checks them."""
+        waiting = self.__dict__["_off_manifold"]
+        for group in self.param_groups:
+            for parameter in filter(waiting.__contains__, group["params"]):  # in one order on all ranks
+                point = MovingPoint(parameter, parameter.manifold, {}, group)
+                point.store()
+                if not point.is_off:
+                    waiting.remove(parameter)
+        if not waiting:
+            del self.__dict__["_off_manifold"]
 
     def _part_for_torch(self, group: Group) -> Group:
         # torch.compile runs this method outside its graph. It loses the state that torch creates here if the
@@ -136,6 +150,8 @@ class Riemannian(ManifoldAware, PartialOptimizer):
         if point is None or not point.is_current(manifold, state, group):
             point = MovingPoint(weight, manifold, state, group)
             kept[id(weight)] = point if point.can_be_kept else None
+            if point.is_off:
+                self.__dict__.setdefault("_off_manifold", set()).add(weight)
         point.begin(grad, group)
         self._update(point, group)
         if not point.can_be_kept:

@@ -48,6 +48,8 @@ class Point:
 class MovingPoint(Point):
     """A point `x` during an optimizer's step, with its `grad`, its `step` and the optimizer's state."""
 
+    is_off = False
+
     def __init__(
         self, parameter: Tensor, manifold: Any, state: dict[str, Any], group: dict[str, Any]
     ) -> None:
@@ -56,7 +58,7 @@ class MovingPoint(Point):
         self._weight = parameter.detach()
         self.x = self.as_point(self._weight)
         if not state and not torch.compiler.is_compiling():
-            self.start_on_manifold(group["lr"])
+            self.is_off = not self.start_on_manifold(group["lr"])
         if parameter.itemsize < 4:
             self.x += self.vector("rounding")
         self.step = step_at(
@@ -68,14 +70,14 @@ class MovingPoint(Point):
             and self.x.data_ptr() == parameter.data_ptr()
         )
         self.can_be_kept = is_view and self.step.depends_on is not None
-        self._made_for = self.can_be_kept and self._circumstances(manifold, group)
+        self._kept_key = self.can_be_kept and self._cache_key(manifold, group)
 
     def is_current(self, manifold: Any, state: dict[str, Any], group: dict[str, Any]) -> bool:
         """Whether a point that was kept is what would be made now."""
         is_same = state is self.state and bool(state) and self.parameter.is_set_to(self._weight)
-        return is_same and self._circumstances(manifold, group) == self._made_for
+        return is_same and self._cache_key(manifold, group) == self._kept_key
 
-    def _circumstances(self, manifold: Any, group: dict[str, Any]) -> tuple[Any, ...]:
+    def _cache_key(self, manifold: Any, group: dict[str, Any]) -> tuple[Any, ...]:
         assert self.step.depends_on is not None
         return (
             manifold,
@@ -141,7 +143,7 @@ class MovingPoint(Point):
             error = torch.sub(self.x, self.x.to(self.parameter.dtype), out=self.vector("rounding"))
             error.nan_to_num_(0, 0, 0)
 
-    def start_on_manifold(self, lr: float | Tensor) -> None:
+    def start_on_manifold(self, lr: float | Tensor) -> bool:
         """Off its manifold, a first gradient would be projected wrongly, and momentum would keep that."""
         try:
             self.x.copy_(self.on_manifold(self.x))
@@ -150,3 +152,5 @@ class MovingPoint(Point):
             if lr != 0:
                 name = label_of(self.layout, f"a parameter of shape {tuple(self.x.shape)}")
                 raise ValueError(f"{name} cannot be trained on {self.manifold}: {error}") from error
+            return False
+        return True

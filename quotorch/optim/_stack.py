@@ -123,7 +123,8 @@ class Plan:
 
     def update(self, parameters: list[Any], states: dict[Tensor, State]) -> None:
         stacks = [member for member in self.members if isinstance(member, Stack)]
-        identities = [(id(parameter), parameter.manifold) for parameter in parameters]
+        # The count of a manifold's attributes grows when a method is overridden on it.
+        identities = [(id(one), one.manifold, len(vars(one.manifold))) for one in parameters]
         if (
             self.settled
             and self.identities == identities

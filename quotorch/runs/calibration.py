@@ -63,7 +63,7 @@ def near_copies(distances: Tensor, classmates: Tensor, width: int) -> Tensor:
     return torch.nn.functional.pad(ends, (1, 0)).amax(1, keepdim=True)
 
 
-def probe_itself(search: ExactSearch, codes: Tensor, progress: bool = False) -> Probes:
+def leave_one_out(search: ExactSearch, codes: Tensor, progress: bool = False) -> Probes:
     """Items that have a classmate search the others. A large gallery is sampled."""
     rows = sampled((codes.bincount()[codes] > 1).nonzero()[:, 0])
     return probe(search, codes, search.gallery[rows], codes[rows], progress)

@@ -14,7 +14,7 @@ from torch import Tensor
 from quotorch._util.errors import UserError
 from quotorch._util.labels import encode_labels
 from quotorch.evaluation._nearest import SAME
-from quotorch.runs.calibration import Calibration, Probes, margins_of, probe, probe_itself, sampled
+from quotorch.runs.calibration import Calibration, Probes, leave_one_out, margins_of, probe, sampled
 from quotorch.search.items import Items
 from quotorch.search.loaded_run import Data, LoadedRun
 
@@ -117,7 +117,7 @@ class Classifier:
 
     @functools.cached_property
     def _own(self) -> Probes:
-        return probe_itself(self.gallery.search, self.codes, self.progress)
+        return leave_one_out(self.gallery.search, self.codes, self.progress)
 
     @functools.cached_property
     def _trained_share(self) -> float:

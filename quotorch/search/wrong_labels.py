@@ -71,7 +71,7 @@ def doubted_labels(features: Tensor, codes: Tensor, *, progress: bool) -> list[S
             votes, rows = both.mean(0), fold.rows[places]
             own_votes[rows] = votes.gather(1, codes[rows, None])[:, 0]
             best_votes[rows], best[rows] = votes.max(1)
-    against = floor + best_votes * _habits(best, codes, best_votes > _CLEAR_VOTE)
+    against = floor + best_votes * _confusion_rates(best, codes, best_votes > _CLEAR_VOTE)
     chances = against / (against + (1 - _NOISE) * own_votes)
     doubted, doubts = (chances > 0.5) & (sizes[codes] >= LEAST_CLASS), []
     for fold in folds:
@@ -85,7 +85,7 @@ def doubted_labels(features: Tensor, codes: Tensor, *, progress: bool) -> list[S
     return sorted(doubts, key=lambda doubt: -doubt.chance)
 
 
-def _habits(best: Tensor, codes: Tensor, clear: Tensor) -> Tensor:
+def _confusion_rates(best: Tensor, codes: Tensor, clear: Tensor) -> Tensor:
     """t for each sample. It doesn't count the sample itself, nor one more, which may be chance."""
     pairs, sizes = best * (int(codes.max()) + 1) + codes, best.bincount(clear.float()).clamp_min(1)
     kinds = pairs.unique(return_inverse=True)[1]

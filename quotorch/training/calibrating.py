@@ -9,7 +9,7 @@ from torch import Tensor
 from quotorch.data.holdout import Holdout
 from quotorch.evaluation._nearest import ExactSearch
 from quotorch.metric.splits import some_rows
-from quotorch.runs.calibration import Calibration, Probes, probe, probe_itself, sampled
+from quotorch.runs.calibration import Calibration, Probes, leave_one_out, probe, sampled
 from quotorch.runs.formats import CalibrationNotes
 from quotorch.training.task import Task
 
@@ -30,13 +30,13 @@ def measure_gap(task: Task, holdout: Holdout, embed: Callable[[Tensor], Tensor])
     known, codes = some_rows(task.codes, holdout.training, _MOST_REFERENCES, task.settings.seed), task.codes
     search, new = ExactSearch(embed(known).float().cpu()), holdout.validation
     if holdout.kind == "classes":
-        held_out = probe_itself(ExactSearch(embed(new).float().cpu()), codes[new])
+        held_out = leave_one_out(ExactSearch(embed(new).float().cpu()), codes[new])
     else:
         new = sampled(new[torch.isin(codes[new], codes[known])])
         if not len(new):
             return None
         held_out = probe(search, codes[known], embed(new).float().cpu(), codes[new], False)
-    return TrainHoldoutGap(holdout.kind == "classes", held_out, probe_itself(search, codes[known]))
+    return TrainHoldoutGap(holdout.kind == "classes", held_out, leave_one_out(search, codes[known]))
 
 
 def calibration_of(task: Task, gap: TrainHoldoutGap | None) -> Calibration | None:

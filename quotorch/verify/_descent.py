@@ -32,7 +32,7 @@ def rank_loss(probe: Probe, x: Tensor) -> Measure:
     probe, x = as_stepped(probe, x)
     if (
         x.dim() < 2
-        or not hasattr(probe.manifold, "proj_vertical")
+        or not getattr(probe.manifold, "rotates_columns", False)
         or probe.off_manifold(2 * x).residual > 0.1
     ):
         raise SkipError("the manifold's points cannot come near a lower rank")

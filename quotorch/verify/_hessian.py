@@ -33,7 +33,7 @@ def check_hessian(
     manifold: geoopt.Manifold | None = None,
     seed: int = 0,
 ) -> Report:
-    """Check the Hessian of a loss, as the trust regions of `minimize` compute it.
+    """Check the Hessian of a loss, as autograd gives it to the trust regions of `minimize`.
 
     With the Hessian's term, the error of the predicted loss must fall with the cube of the step's length. The
     Hessian must also be symmetric.
@@ -67,7 +67,8 @@ def _at_start(
     problem = Problem(
         lambda: objective.evaluate(x), [Variable(x, manifold, objective.name)], second_order=True
     )
-    return check(first_iterate(problem))
+    problem.has_second_derivatives = False  # or a custom function's would be replaced by differences
+    return check(first_iterate(problem, [one.start() for one in problem.variables]))
 
 
 def _tangent(at: Iterate) -> Tensor:
@@ -79,7 +80,7 @@ def _tangent(at: Iterate) -> Tensor:
 
 def _taylor_test(at: Iterate) -> Measure:
     u = _tangent(at)
-    product = at.hessian(u)
+    product = at.exact_hessian(u)
     # Along a random direction the curvature may cancel. Along the Hessian's product it is large.
     steps = [u] + ([at.tangent_(product / size(product))] if size(product) > 0 else [])
     # Keep each step under about 1/2 in the metric, so that none reaches the edge of a Poincaré ball.
@@ -87,7 +88,7 @@ def _taylor_test(at: Iterate) -> Measure:
         step * min(at.size or 1.0, 1.0, abs(dot(step, at.precondition(step))) ** 0.5 or 1.0) / 2
         for step in steps
     ]
-    curvatures = [dot(step, at.hessian(step)) for step in steps]
+    curvatures = [dot(step, at.exact_hessian(step)) for step in steps]
     origin = at.space.join(at.points)
 
     def remainder(step: Tensor, curvature: float, t: float) -> float:
@@ -115,7 +116,7 @@ def _taylor_test(at: Iterate) -> Measure:
 
 def _symmetry(at: Iterate) -> Measure:
     us = [_tangent(at) for _ in range(3)]
-    products = [at.hessian(u) for u in us]
+    products = [at.exact_hessian(u) for u in us]
     matrix = pairings(dot, us, products)
     # The cost's curvature and the manifold's may cancel, and leave only their rounding.
     terms = math.hypot(*map(size, at.euclidean)) / (at.size or 1.0)

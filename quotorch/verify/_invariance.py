@@ -109,7 +109,9 @@ def _change(
     scale = max(abs(value), abs(other), response if math.isfinite(response) else 0.0)
     if max(abs(other - value), response) <= tolerance * scale:
         raise SkipError("the loss hardly depends on this weight: try another batch, or float64")
-    return Measure(abs(other - value) / scale, f"the loss goes from {value:.6g} to {other:.6g}")
+    change, note = abs(other - value) / scale, f"the loss of {value:.6g} changes by {other - value:+.1e}"
+    remedy = ": drop the terms that depend on the basis, such as an L1 penalty, or use Stiefel"
+    return Measure(change, note + remedy * (change > tolerance))
 
 
 def _vertical_share(x: Tensor, gradient: Tensor, layout: Layout, response: float) -> Measure:

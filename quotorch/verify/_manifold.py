@@ -93,6 +93,7 @@ def check_manifold(
         "transport continuity": _motion.transport_continuity,
         "transport linearity": _motion.transport_linearity,
         "drift": drift,
+        "geodesics": _motion.geodesics,
         "second moment": _stepping.second_moment,
         "damped gradient": _stepping.damped_gradient,
         "kernel": _stepping.kernel,
@@ -113,6 +114,10 @@ def check_manifold(
             # The slow checks get only one point.
             at = points[-1:] if check in (rank, drift, _descent.rank_loss) else points
             rows.append(run_check(name, partial(_worst_at, at, check, probe), probe.tolerance))
+    failed = [row for row in rows if row.verdict == "failed"]
+    if failed:  # a fault spoils the later checks that rest on its method, so the first names the cause
+        cause = next((row for row in failed if "`" in row.note), failed[0])
+        title += ": " + (cause.note if "`" in cause.note else f"{cause.name} fails")
     return Report(title, tuple(rows))
 
 
@@ -164,6 +169,8 @@ def _action(group: Action | str | None, layout: Layout, shape: tuple[int, ...]) 
     if group is None or callable(group):
         return group
     check_choice("group", group, ("auto", "orthogonal"))
+    if group == "auto" and hasattr(layout.base, "_random_symmetry"):
+        return lambda x, t: layout.from_matrix(layout.base._random_symmetry(layout.to_matrix(x), t))
     if group == "auto":
         return layout.rotate if layout.is_quotient and layout.base.ndim == 2 else None
     if len(shape) < 2:

@@ -1,11 +1,13 @@
 """Checks of moving: the retraction, the transport, and a long walk."""
 
 import contextlib
+import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from quotorch.verify._check import FaultError, Measure, SkipError, slope_measure, worst
+from quotorch.verify._check import SLOPE_TOLERANCE, FaultError, Measure, SkipError, slope_measure, worst
 from quotorch.verify._probe import MissingError, Probe, checked, dot, gap, noise_like, pairings, size
 from quotorch.verify._slope import rounding_noise, taylor_curve
 from quotorch.verify._tangent import tangents
@@ -35,7 +37,60 @@ def retraction_order(probe: Probe, x: Tensor, *, order: int) -> Measure:
     # Cap the noise, or a jump in the retraction would be taken for noise.
     noise = min(max(rounding_noise(error, eps / length), eps), probe.tolerance / 20)
     slack = 10 * probe.tolerance * length
-    return slope_measure(taylor_curve(error, expected=order + 1, noise=noise, slack=slack))
+    found = slope_measure(taylor_curve(error, expected=order + 1, noise=noise, slack=slack))
+    if order == 1 and found.residual > SLOPE_TOLERANCE:
+        t = eps ** (1 / 3)
+        velocity = (probe.call("retr", x, t * u) - probe.call("retr", x, -t * u)) / (2 * t)
+        factor = dot(velocity, u) / dot(u, u)
+        fault = (
+            f"goes {factor:.2g} times as far as"
+            if gap(velocity, factor * u) < 0.05
+            else f"starts {gap(velocity, u):.0%} off"
+        )
+        return replace(found, note=f"`retr` {fault} its vector ({found.note})")
+    return found
+
+
+def geodesics(probe: Probe, x: Tensor) -> Measure:
+    """Those of `expmap`, `logmap` and `dist` that exist, against `retr`, `inner` and each other."""
+    u, t, found = probe.step(x), torch.finfo(x.dtype).eps ** (1 / 3), []
+    length, y = math.sqrt(abs(probe.inner(x, u, u))), probe.call("retr", x, u)
+
+    def compare(defect: float, words: str, allowed: float = 100 * probe.tolerance) -> None:
+        found.append(Measure(defect / allowed, f"{words}, by {defect:.1e}" * (defect > allowed), 1.0))
+
+    def distance(y: Tensor) -> float:
+        return size(torch.as_tensor(probe.attempt("dist", x, y)))
+
+    near, roughly = probe.call("retr", x, t * u), 100 * t
+    with contextlib.suppress(MissingError):
+        y = probe.call("expmap", x, u)
+        compare(probe.off_manifold(y).residual, "`expmap` leaves the manifold", probe.tolerance)
+        compare(
+            size(probe.call("expmap", x, t * u) - near) / (t * size(u)),
+            "`expmap` starts off its vector",
+            roughly,
+        )
+    # Some libraries' `expmap` is only a retraction. Then only short steps can be compared.
+    is_geodesic = bool(found) and gap(y, probe.call("retr", x, u)) > probe.tolerance
+    with contextlib.suppress(MissingError):
+        compare(
+            gap(5 * probe.call("logmap", x, probe.call("retr", x, u / 5)), u),
+            "`logmap` does not undo a short step",
+            0.15,
+        )
+        back = probe.call("logmap", x, y)
+        if is_geodesic:
+            compare(gap(back, u), "`logmap` does not undo `expmap`")
+        length, is_geodesic = math.sqrt(abs(probe.inner(x, back, back))), True
+    with contextlib.suppress(MissingError):
+        short = distance(probe.call("retr", x, u / 5)) * 5 / math.sqrt(abs(probe.inner(x, u, u)))
+        compare(abs(short - 1), "`dist` differs from a short step's length", 0.15)
+        if is_geodesic:
+            compare(abs(distance(y) / length - 1), "`dist` differs from the geodesic's length")
+    if not found:
+        raise SkipError("no `expmap`, `logmap` or `dist`")
+    return next((one for one in found if not one.residual <= 1), worst(found))  # later ones rest on earlier
 
 
 def _transports(probe: Probe, x: Tensor, u: Tensor, v: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -8,6 +8,7 @@ import geoopt
 import torch
 from torch import Tensor
 
+from quotorch._geometry.manifold import unscaled
 from quotorch._torch.precision import widest
 from quotorch.verify._check import FaultError, Measure, SkipError, describe
 
@@ -61,13 +62,18 @@ class Probe:
 
     def inner(self, x: Tensor, *vectors: Tensor) -> float:
         """The metric, summed over the batch: that of the product manifold."""
-        total = widest(self.attempt("inner", x, *vectors)).sum()
+        total = widest(self._inner(x, *vectors)).sum()
         if total.is_complex():
             raise FaultError("`inner` gave a complex number: a metric is its real part")
         value = float(total)
         if not math.isfinite(value):
             raise FaultError("`inner` gave NaN or infinity")
         return value
+
+    def _inner(self, x: Tensor, *vectors: Tensor) -> Tensor:
+        # Without `keepdim`, geoopt's Poincaré ball pairs each point's factor with every other's vectors.
+        options = {"keepdim": True} if isinstance(unscaled(self.manifold), geoopt.Stereographic) else {}
+        return self.attempt("inner", x, *vectors, **options)
 
     def metric(self, x: Tensor) -> Callable[[Tensor, Tensor], float]:
         return lambda u, v: self.inner(x, u, v)

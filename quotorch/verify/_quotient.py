@@ -32,9 +32,10 @@ def group_invariance(probe: Probe, x: Tensor, *, action: Action | None, layout: 
     defects = {
         "inner": gap(pairings(probe.metric(x), us, us), pairings(probe.metric(other), turned, turned)),
         "proju": defect("proju", x, ambient),
-        "egrad2rgrad": defect("egrad2rgrad", x, ambient),
         "retr": defect("retr", x, step),
     }
+    if abs(size(turned[0]) - 1) <= probe.tolerance:  # only then does a Euclidean gradient move as a vector
+        defects["egrad2rgrad"] = defect("egrad2rgrad", x, ambient)
     with contextlib.suppress(MissingError):
         defects["transp"] = defect("transp", x, probe.call("retr", x, step), us[1])
     varying = ", ".join(f"`{name}`" for name, value in defects.items() if value > probe.tolerance)

@@ -10,7 +10,6 @@ from quotorch._geometry.manifold import Manifold, QuotientManifold
 from quotorch._geometry.steps import Step, step_at, step_by_formulas
 from quotorch._geometry.weights import WeightManifold
 from quotorch.verify._check import FaultError, Measure, SkipError, worst
-from quotorch.verify._group import Layout
 from quotorch.verify._probe import Probe, checked, dot, gap, noise_like, pairings, size
 
 
@@ -30,8 +29,11 @@ def damped_gradient(probe: Probe, x: Tensor) -> Measure:
     if not isinstance(probe.manifold, QuotientManifold):
         raise SkipError("the optimizers follow the exact gradient")
     noise, defects = noise_like(x) * (size(x) or 1.0), []
-    for scale in (1.0, 1e-3):
-        euclidean = scale * (noise - Layout(None).along_orbit(x, noise))  # as that of an invariant loss
+    # Under another group than the rotations, damping has another form, and only its limit is checked.
+    for scale in (1.0, 1e-3) if probe.manifold.rotates_columns else (probe.tolerance / 1000,):
+        euclidean = scale * probe.call(
+            "_times_metric", x, probe.call("proju", x, noise)
+        )  # as that of an invariant loss
         found = checked("damped_inverse_metric", step_at(probe.manifold, x).gradient(euclidean.clone()), x)
         exact = probe.call("egrad2rgrad", x, euclidean)
         ws = [w / (size(w) or 1.0) for w in (found, euclidean, exact, *(noise_like(x) for _ in range(3)))]

@@ -17,7 +17,9 @@ def tangents(probe: Probe, x: Tensor) -> list[Tensor]:
 
 
 def tangency(probe: Probe, x: Tensor) -> Measure:
-    return probe.off_tangent(x, probe.call("proju", x, noise_like(x)))
+    found = probe.off_tangent(x, probe.call("proju", x, noise_like(x)))
+    note = f"`proju` leaves a vector {found.residual:.1e} off the tangent space"
+    return Measure(found.residual, note if found.residual > probe.tolerance else found.note)
 
 
 def metric_symmetry(probe: Probe, x: Tensor) -> Measure:
@@ -61,7 +63,8 @@ def _lowered(probe: Probe, x: Tensor, u: Tensor) -> Tensor:
 
 def projection_idempotence(probe: Probe, x: Tensor) -> Measure:
     once = [probe.call("proju", x, noise_like(x)) for _ in range(_VECTORS)]
-    return Measure(max(size(probe.call("proju", x, u) - u) for u in once))
+    moved = max(size(probe.call("proju", x, u) - u) for u in once)
+    return Measure(moved, f"`proju` moves its own result by {moved:.1e}" * (moved > probe.tolerance))
 
 
 def projection_self_adjointness(probe: Probe, x: Tensor) -> Measure:
@@ -83,5 +86,9 @@ def gradient_consistency(probe: Probe, x: Tensor) -> Measure:
     us = tangents(probe, x)
     euclidean = [u + noise_like(x) / 2 for u in us]
     riemannian = [probe.call("egrad2rgrad", x, one) for one in euclidean]
-    defect = gap(pairings(probe.metric(x), riemannian, us), pairings(dot, euclidean, us))
-    return worst([Measure(defect), probe.off_tangent(x, riemannian[0] / (size(riemannian[0]) or 1.0))])
+    found, wanted = pairings(probe.metric(x), riemannian, us), pairings(dot, euclidean, us)
+    defect, factor = gap(found, wanted), dot(found, wanted) / dot(wanted, wanted)
+    is_multiple = gap(found, factor * wanted) <= probe.tolerance
+    fault = f"is {factor:.3g} times" if is_multiple else f"differs by {defect:.1e} from"
+    note = f"`egrad2rgrad` {fault} the gradient under `inner`" * (defect > probe.tolerance)
+    return worst([Measure(defect, note), probe.off_tangent(x, riemannian[0] / (size(riemannian[0]) or 1.0))])

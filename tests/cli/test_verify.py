@@ -27,7 +27,7 @@ def test_every_geometry_passes(device, tmp_path):
     assert result.exit_code == 0, result.output
     output = json.loads(result.stdout)
     assert output["passed"] is True
-    assert [report["passed"] for report in output["reports"]] == [True] * 10
+    assert [report["passed"] for report in output["reports"]] == [True] * 15
     assert output["reports"][0]["checks"][0]["tolerance"] == 1e-4
     assert Image.open(plot).width > 1000
 

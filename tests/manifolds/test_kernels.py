@@ -101,32 +101,25 @@ def test_an_override_runs_in_every_step_and_in_minimize(kind, name, where):
     assert len(calls) > 3 or name == "transp"  # the solvers transport nothing
 
 
-def test_a_quotient_with_its_own_retraction_still_damps_its_gradient():
+@pytest.mark.parametrize("name", ["retr", "proju", "egrad2rgrad", "transp"])
+def test_an_override_that_calls_the_quotients_own_formula_is_as_stable(name):
     start, gradient, steps = conditioned(12, 4, condition=1e4), torch.randn(12, 4).double(), []
-    for manifold in (Quotient(), type("Flat", (Quotient,), {"retr": lambda _, x, u: x + u})()):
+    for manifold in (Quotient(), spying(Quotient, name, "class")[0]):
         point = geoopt.ManifoldParameter(start.clone(), manifold=manifold)
         point.grad = gradient
-        qt.optim.RiemannianSGD([point], lr=0.1).step()
+        qt.optim.RiemannianSGD([point], lr=0.1, momentum=0.9).step()
         steps.append(point.detach() - start)
     close(*steps, 1e-6, scale=steps[0].abs().max())
 
 
 class UnitRows(EmbeddedManifold):
-    __module__, name = "quotorch.manifolds", "UnitRows"
+    __module__ = "quotorch.manifolds"
 
     def projx(self, x):
         return x / x.norm(dim=-1, keepdim=True)
 
     def proju(self, x, u):
         return u - x * (x * u).sum(-1, keepdim=True)
-
-    def _check_point_on_manifold(self, x, *, atol=1e-5, rtol=1e-5):
-        return bool((x.norm(dim=-1) - 1).abs().max() <= atol + 1e-6), "a row's length is not one"
-
-    def _check_vector_on_tangent(self, x, u, *, atol=1e-5, rtol=1e-5):
-        return bool((x * u).sum(-1).abs().max() <= atol + 1e-6), "a row is not tangent"
-
-    expmap = EmbeddedManifold.retr
 
 
 def test_a_new_manifold_needs_only_its_formulas():

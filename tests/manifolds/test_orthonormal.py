@@ -137,7 +137,7 @@ def test_what_is_no_rotation_is_explained():
         manifold.assert_check_point_on_manifold(-torch.eye(3))
     with pytest.raises(ValueError, match=r"5×3.*square"):
         manifold.random(5, 3)
-    with pytest.raises(ValueError, match="only Stiefel and Grassmann"):
+    with pytest.raises(ValueError, match="needs a real"):
         manifold.random(3, 3, dtype=torch.complex64)
     with pytest.raises(ValueError, match="half a turn"):
         manifold.logmap(torch.eye(3), half_turn)

@@ -127,3 +127,11 @@ def test_a_start_that_subtracts_the_adapter_from_a_scaled_weight_is_named():
 def test_release_refuses_to_fold_a_scale_under_dora():
     with pytest.raises(ValueError, match="DoRA"):
         qt.nn.release(adapted(with_our_layers(), ["pooler.dense"], use_dora=True))
+
+
+def test_a_wrapped_method_takes_its_keywords():
+    for base in (tiny("bert"), with_our_layers()):
+        tuner = adapted(base, ["query"]).base_model
+        tuner.peft_config["other"] = tuner.peft_config["default"]
+        tuner.inject_adapter(model=tuner.model, adapter_name="other")
+        assert any(".other." in name for name in tuner.state_dict())

@@ -373,3 +373,16 @@ def test_a_sphere_on_one_named_conv1d_keeps_the_side_that_old_checkpoints_have()
     from transformers.pytorch_utils import Conv1D
 
     close(qt.nn.constrain(Conv1D(6, 4), geoopt.Sphere()).weight.norm(dim=1), torch.ones(4))
+
+
+def test_an_override_that_does_not_call_super_is_wrapped_too():
+    class Own(type(tiny("bert"))):
+        def __init__(self, config):
+            super().__init__(config)
+            self.classifier = qt.nn.StiefelLinear(8, 2)
+            self.post_init()
+
+        def initialize_weights(self):
+            self.classifier.weight.data.normal_()
+
+    assert drift(Own(config_of("bert")).classifier.weight) < 1e-6

@@ -226,7 +226,7 @@ def test_the_compact_form_equals_dense_bfgs_updates():
     matrix, x = conditioned(8, 8, condition=30.0), randn(8).requires_grad_()
     problem = Problem(lambda: (matrix @ x).square().sum() + (x**4).sum(), variables_of(x), second_order=False)
     with torch.no_grad():
-        solver, iterates = LBFGS(problem.space, 3), [first_iterate(problem)]
+        solver, iterates = LBFGS(problem.space, 3), [first_iterate(problem, [x.detach().clone()])]
         for _ in range(7):
             iterates.append(solver.step(iterates[-1]))
         found = solver._direction(iterates[-1])

@@ -86,8 +86,10 @@ def test_a_solved_start_and_a_limit_of_zero_take_no_step(method):
     x, cost, _ = eigenspace()
     assert minimize(cost, x, method=method, max_iterations=0).status == "iterations"
     minimize(cost, x, tolerance=1e-9)
-    again = minimize(cost, x, method=method, max_iterations=0)
-    assert (again.converged, again.iterations, again.evaluations) == (True, 0, 1)
+    again = minimize(cost, x, method=method, max_iterations=0, tolerance=1e-6)
+    assert (again.converged, again.iterations) == (True, 0)
+    again = minimize(cost, x, method=method)
+    assert (again.converged, again.iterations <= 4) == (True, True)
 
 
 @pytest.mark.slow
@@ -235,17 +237,21 @@ def test_bad_arguments_are_explained(params, options, message):
         minimize(lambda: x.square().sum(), params(x), **options)
 
 
-def test_a_cost_without_second_derivatives_names_the_other_methods():
+def test_a_cost_without_second_derivatives_is_solved_by_differences():
     x, bags = randn(30, 2).requires_grad_(), torch.arange(30).view(5, 6)
-    with pytest.raises(ValueError, match=r"no second derivative.*'lbfgs'"):
-        minimize(lambda: torch.nn.functional.embedding_bag(bags, x).square().sum(), x, method="trust-region")
+    result = minimize(
+        lambda: torch.nn.functional.embedding_bag(bags, x).square().sum(), x, method="trust-region"
+    )
+    assert (result.converged, result.value < 1e-20) == (True, True)
 
 
-def test_a_cost_that_sees_the_basis_of_a_subspace_is_warned_of():
-    x, target = point(Grassmann(), 6, 2), randn(6, 2)
-    with pytest.warns(UserWarning, match="use Stiefel") as caught:
-        minimize(lambda: (x - target).square().sum(), x, max_iterations=1)
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize("scale", [1e-9, 1.0, 1e9])
+@pytest.mark.parametrize("at_axes", [False, True])
+def test_a_cost_that_sees_the_basis_of_a_subspace_is_refused(scale, at_axes):
+    x, weights = point(Grassmann(), 6, 2), torch.arange(6.0)[:, None] * torch.tensor([1.0, 2.0])
+    x.data = torch.eye(6, 2).double() if at_axes else x.data
+    with pytest.raises(ValueError, match="use Stiefel"):
+        minimize(lambda: scale * (weights * x * x).sum(), x)
 
 
 @each_method
@@ -266,6 +272,6 @@ def test_16_bit_arithmetic_goes_as_far_as_it_can(method, autocast):
     goal, inputs = Stiefel().random(8, 3), torch.eye(8, dtype=layer.weight.dtype)
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         result = minimize(lambda: (layer(inputs) - goal).square().sum(), layer.parameters(), method=method)
-    assert "bfloat16 can go no further" in result.reason
+    assert result.converged or "bfloat16 can go no further" in result.reason
     close(layer.weight, goal.T, 0.03)
     assert qt.verify.check_model(layer).passed

@@ -6,6 +6,7 @@ import geoopt
 import pytest
 import torch
 
+import quotorch as qt
 from quotorch._geometry.steps import QuotientStep
 from quotorch._geometry.weights import WeightManifold
 from quotorch.manifolds import Quotient, Stiefel
@@ -123,6 +124,11 @@ def test_a_faulty_kernel_is_caught(base, kernel, method, fault, dtype, monkeypat
     ]
 
 
+def _exact_gradient(self, x, u):
+    gradient = self._times_inverse_metric(x, u)
+    return gradient - self.proj_vertical(x, gradient)
+
+
 def _half_damped(self, x, gradient):
     return Quotient.damped_inverse_metric(self, x, gradient / 2)
 
@@ -130,7 +136,7 @@ def _half_damped(self, x, gradient):
 @pytest.mark.parametrize(
     ("name", "manifold"),
     [
-        ("damped gradient", faulty(Quotient, damped_inverse_metric=lambda *_: lambda u, _: u)),
+        ("damped gradient", faulty(Quotient, damped_inverse_metric=lambda *_: lambda u: u)),
         ("damped gradient", faulty(Quotient, damped_inverse_metric=_half_damped)),
         ("second moment", faulty(Stiefel, second_moment=lambda _, x, u: -u * u)),
     ],
@@ -142,7 +148,7 @@ def test_a_faulty_formula_of_the_optimizers_is_caught(name, manifold, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(20, 4), (5, 3)])
 def test_the_exact_gradient_is_right_in_every_check_but_explodes_at_rank_loss(shape, dtype):
-    report = check(faulty(Quotient, egrad2rgrad=lambda *all: Quotient.egrad2rgrad(*all)), shape, dtype=dtype)
+    report = check(faulty(Quotient, egrad2rgrad=_exact_gradient), shape, dtype=dtype)
     assert report.failures == ["rank loss"]
     assert report["rank loss"].residual > 100 * report["rank loss"].tolerance
 
@@ -215,3 +221,25 @@ def test_nan_and_exceptions_are_failures_with_their_cause(method, body, name, ca
     report = check(faulty(Globe, **{method: body}), (5,))
     assert name in report.failures
     assert cause in report[name].note
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "words"),
+    [
+        ("proju", lambda _, x, u: u - x * (x * u).sum(-1, keepdim=True) / 2, "`proju` leaves a vector"),
+        ("egrad2rgrad", lambda self, x, u: 2 * self.proju(x, u), "`egrad2rgrad` is 2 times"),
+        ("retr", lambda self, x, u: self.projx(x + u / 2), "`retr` goes 0.5 times as far"),
+        ("expmap", lambda self, x, u: self.projx(x + 3 * u), "`expmap` starts off"),
+        ("logmap", lambda self, x, y: 2 * self.proju(x, y), "`logmap` does not undo"),
+        ("dist", lambda _, x, y, keepdim=False: (x - y).norm(), "`dist` differs"),
+    ],
+)
+def test_the_first_line_names_the_method_at_fault(method, fault, words):
+    report = check(faulty(qt.manifolds.Oblique, **{method: fault}))
+    assert not report
+    assert words in str(report).splitlines()[0]
+
+
+def test_a_right_loss_passes_on_several_points_of_the_poincare_ball():
+    points = geoopt.ManifoldParameter(torch.randn(7, 3).double() / 5, manifold=geoopt.PoincareBall().double())
+    assert qt.verify.check_gradient(points, lambda x: x.sin().sum())

@@ -14,8 +14,8 @@ from tests.verify.helpers import Globe, Grassmann, check, check_only, faulty
 
 
 def skipped(report):
-    """Apart from the rows of what the optimizers don't run for this manifold."""
-    stepping = ("second moment", "damped gradient", "kernel")
+    """Apart from the rows of methods and kernels that this manifold does not have."""
+    stepping = ("second moment", "damped gradient", "kernel", "geodesics")
     skipped = [row for row in report.checks if row.verdict == "skipped"]
     return [row.name for row in skipped if row.name not in stepping and "optimizers call" not in row.note]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quotorch._torch.products import gram_of, product
 from quotorch.manifolds._kernels.cholesky_qr import CholeskyQR
-from quotorch.manifolds._linalg import identity_like, inverse_cholesky_factor
+from quotorch.manifolds._linalg import identity_like, inverse_cholesky_factor, shortened
 
 
 class BranchFreeQR(CholeskyQR):
@@ -18,9 +18,9 @@ class BranchFreeQR(CholeskyQR):
 
         That bounds the condition number of x + step. So long a step already turns x by nearly a right angle.
         """
-        step = direction * length
-        norm = torch.linalg.vector_norm(step, dim=(-2, -1), keepdim=True)
-        super().retract_(step * (torch.finfo(step.dtype).eps ** (-1 / 3) / norm).clamp_max(1), 1.0, *carried)
+        super().retract_(
+            shortened(direction * length, torch.finfo(self.x.dtype).eps ** (-1 / 3)), 1.0, *carried
+        )
 
     def _write_q_factor_(self, y: Tensor) -> None:
         """Cholesky QR twice over: the first pass makes y well-conditioned, and the second orthonormal.

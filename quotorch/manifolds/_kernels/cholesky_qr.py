@@ -39,18 +39,25 @@ class CholeskyQR(ProjectingStep):
     def retract_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
         manifold, x = self.manifold, self.x
         before = x.clone() if carried and self.turns_vectors else None
-        if manifold.retraction == "qr":
+        if manifold.retraction == "qr" and x.shape[-2] > x.shape[-1]:
             self._write_q_factor_(torch.add(x, direction, alpha=float(length), out=self.scratch))
         else:
-            self._write_q_factor_(manifold._curve(x, direction * length))
-        # The determinant's sign is wrong only if the weight was overwritten, or was lost to rounding beside a
-        # huge step. A GPU's step is never that long, and there this factorization would double its time.
+            self._write_q_factor_(manifold._curve(x, manifold._bounded(direction * length)))
+        # The sign is wrong only if the weight was overwritten. On a GPU, this check would double a step's
+        # time.
         if self.keeps_sign and reads_are_free(x):
             x[..., -1:].mul_(orientation(x))
         if before is not None:  # QR turns the basis a little, and momentum must turn with it
             turn = product(before.mH, x)
             for vector in carried:
                 vector.copy_(product(vector, turn))
+
+    def project(self, u: Tensor) -> Tensor:
+        return self.project_(u.clone())
+
+    def retract(self, direction: Tensor, length: float) -> Tensor:
+        self.at(self.x.clone()).retract_(direction, length)
+        return self.x
 
     def weingarten(self, u: Tensor, euclidean: Tensor) -> Tensor:
         """−u·sym(xᴴ∇), up to a normal part (Boumal, 2023, sections 7.3 and 9.7)."""

@@ -25,12 +25,12 @@ class LapackQR(CholeskyQR):
 
     def __init__(self, manifold: Any, x: Tensor) -> None:
         super().__init__(manifold, x)
-        self.transposed, self.square = x.T, x.new_empty(x.shape[1], x.shape[1])
+        self.square = x.new_empty(x.shape[1], x.shape[1])
         self.scratch = torch.empty_like(x)
         self.shared = self.square.numpy().T  # in LAPACK's order, so `square` is its transpose
 
     def project_(self, u: Tensor) -> Tensor:
-        torch.mm(self.transposed, u, out=self.square)
+        torch.mm(self.x.T, u, out=self.square)
         if self.turns_vectors:  # on Grassmann, all of the overlap is not tangent
             return u.addmm_(self.x, self.square, alpha=-1)
         self.shared += self.shared.T

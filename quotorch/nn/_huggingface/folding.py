@@ -36,7 +36,7 @@ def fold(layer: nn.Module, state: dict[str, Tensor], prefix: str, *, keep: bool)
 
 
 def load_state_dict(
-    original: Any, model: Any, state_dict: Any, strict: bool = True, *more: Any, **options: Any
+    original: Any, model: Any, /, state_dict: Any, strict: bool = True, *more: Any, **options: Any
 ) -> Any:
     """A sentence-transformers model's own `load_state_dict`, which also takes scales that are folded in.
 

@@ -24,7 +24,7 @@ from quotorch.nn._rotation import is_rotated
 
 
 @torch.no_grad()
-def initialize_weights(original: Any, model: Any, *more: Any, **options: Any) -> Any:
+def initialize_weights(original: Any, model: Any, /, *more: Any, **options: Any) -> Any:
     """A Transformers model's own `initialize_weights`, after which every constraint holds.
 
     `from_pretrained` builds the weights empty, loads them, and then calls this for those that were missing.
@@ -61,7 +61,7 @@ def initialize_weights(original: Any, model: Any, *more: Any, **options: Any) ->
     return result
 
 
-def resize_token_embeddings(original: Any, model: Any, *more: Any, **options: Any) -> Any:
+def resize_token_embeddings(original: Any, model: Any, /, *more: Any, **options: Any) -> Any:
     """It replaces an untied output layer by a plain one that has its rows."""
     old, result = model.get_output_embeddings(), original(model, *more, **options)
     new = model.get_output_embeddings()

@@ -19,7 +19,7 @@ from quotorch.nn._owned_parameters import drop
 from quotorch.nn._rotation import is_rotated
 
 
-def inject_adapter(original: Any, tuner: Any, *more: Any, **options: Any) -> Any:
+def inject_adapter(original: Any, tuner: Any, /, *more: Any, **options: Any) -> Any:
     """Some ways to start an adapter, such as PiSSA, subtract it from the weight."""
     named = any(
         isinstance(getattr(one, "init_lora_weights", None), str) for one in tuner.peft_config.values()
@@ -37,18 +37,18 @@ def inject_adapter(original: Any, tuner: Any, *more: Any, **options: Any) -> Any
             warnings.warn(
                 f"this `init_lora_weights` subtracts the adapter from {one.name}, which {harm}: "
                 "add the adapter to `quotorch.nn.release(model)`, or start it in the default way",
-                stacklevel=2,
+                stacklevel=3,
             )
             break
     return result
 
 
-def merge(original: Any, model: Any, *more: Any, **options: Any) -> Any:
+def merge(original: Any, model: Any, /, *more: Any, **options: Any) -> Any:
     _check_mergeable(model)  # all layers first, so that a refusal leaves none of them merged
     return original(model, *more, **options)
 
 
-def merge_and_unload(original: Any, tuner: Any, *more: Any, **options: Any) -> Any:
+def merge_and_unload(original: Any, tuner: Any, /, *more: Any, **options: Any) -> Any:
     """This merge is for good, so a weight that it takes off its manifold becomes a plain one."""
     _check_mergeable(tuner)
     bases = [layer.get_base_layer() for layer in _adapted(tuner).values()]
@@ -64,7 +64,7 @@ def merge_and_unload(original: Any, tuner: Any, *more: Any, **options: Any) -> A
         warnings.warn(
             f"merging took {lost[0]}{others} off its manifold, so the constraint is dropped. The outputs are "
             "the same. Merge `quotorch.nn.release(model)` to drop every constraint without this warning",
-            stacklevel=2,
+            stacklevel=3,
         )
     return model
 

@@ -189,7 +189,10 @@ def _manifold_as_json(manifold: geoopt.Manifold) -> Json:
         value = value.value if isinstance(value, enum.Enum) else value
         if name == "learnable":
             value = any(parameter.requires_grad for parameter in manifold.parameters())
-        if isinstance(value, str | int | float):
+        if all(
+            isinstance(one, str | int | float)
+            for one in (value if isinstance(value, tuple | list) else [value])
+        ):
             options[name] = value
     tensors = {name: tensor.tolist() for name, tensor in manifold.state_dict().items()}
     return {"library": library, "class": kind.__name__, "options": options, "tensors": tensors}

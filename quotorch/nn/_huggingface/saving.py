@@ -30,7 +30,7 @@ from quotorch.nn._rotation import check_rotations_are_kept, is_rotated
 _MODULES_KEY = "quotorch_modules"
 
 
-def save_pretrained(original: Any, model: Any, save_directory: Any, *more: Any, **options: Any) -> Any:
+def save_pretrained(original: Any, model: Any, /, save_directory: Any, *more: Any, **options: Any) -> Any:
     """A Transformers model's own `save_pretrained`, with the record and with stock layers' weights."""
     more, options = _by_name(original, more, options)
     check_rotations_are_kept(model, [one for one in weights_of(model) if is_rotated(one.owner)], [model])
@@ -56,7 +56,7 @@ def save_pretrained(original: Any, model: Any, save_directory: Any, *more: Any, 
     return result
 
 
-def save_adapters(original: Any, model: Any, save_directory: Any, *more: Any, **options: Any) -> Any:
+def save_adapters(original: Any, model: Any, /, save_directory: Any, *more: Any, **options: Any) -> Any:
     """A PEFT model's own `save_pretrained`, with a record for each adapter."""
     more, options = _by_name(original, more, options)
     check_rotations_are_kept(model, [one for one in weights_of(model) if is_rotated(one.owner)], [model])
@@ -68,7 +68,7 @@ def save_adapters(original: Any, model: Any, save_directory: Any, *more: Any, **
     return result
 
 
-def save_sentence_model(original: Any, model: nn.Module, *more: Any, **options: Any) -> Any:
+def save_sentence_model(original: Any, model: nn.Module, /, *more: Any, **options: Any) -> Any:
     """A sentence-transformers model's own `save`, with the record of the modules beside its transformer."""
     transformers: list[Any] = [module for module in model.modules() if is_a(module, PRETRAINED)]
     inside = {id(module) for transformer in transformers for module in transformer.modules()}
@@ -92,7 +92,7 @@ def save_sentence_model(original: Any, model: nn.Module, *more: Any, **options: 
             warnings.warn(
                 f"this model saves no transformer's config that could record the constraint of "
                 f"{next(iter(record['weights']))}: after loading it, call `quotorch.nn.constrain` again",
-                stacklevel=2,
+                stacklevel=3,
             )
         return original(model, *more, **options)
 
@@ -123,7 +123,7 @@ def forget_records(model: nn.Module) -> None:
 
 
 def _scaled_layers_of_class(model: Any) -> list[str]:
-    """The layers with a scale that `from_pretrained` will build. It is found out in the same way."""
+    """The layers with a scale that `from_pretrained` will build. It builds the class as that does."""
     if type(model).__module__.startswith("transformers."):
         return []
     try:

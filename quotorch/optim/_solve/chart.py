@@ -6,6 +6,7 @@ into vectors. So one solver serves every manifold, and no vector is ever transpo
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import geoopt
@@ -13,9 +14,11 @@ import torch
 from torch import Tensor
 
 from quotorch._geometry.manifold import EmbeddedManifold, Manifold, QuotientManifold, unscaled
-from quotorch._geometry.steps import inherits, step_at
+from quotorch._geometry.steps import FORMULAS, inherits
 from quotorch._torch.precision import widest
+from quotorch.manifolds._positive_definite import PositiveDefinite, kept_definite
 
+_LONGEST_GEODESIC = 5.0  # a step changes an eigenvalue by e⁵ at most, so that one trial can't lose it
 _RECENT = 0.25  # the last step's weight in the running geometric mean of a cost's curvature
 
 
@@ -29,15 +32,25 @@ class Chart:
 
     preconditions = False
 
-    def __init__(self, manifold: Any, x: Tensor, euclidean: Tensor, previous: Any) -> None:
-        self.manifold, self.x, self.euclidean, self.differential = manifold, x, euclidean, euclidean
+    def __init__(self, step: Any, x: Tensor, euclidean: Tensor, previous: Any) -> None:
+        self.step, self.x, self.euclidean = step, x, euclidean
+        self.differential = self.project_covector(euclidean)
+
+    def extent(self) -> Tensor:
+        """The size of the point's entries in the chart's coordinates."""
+        return self.x
+
+    def ambient(self, u: Tensor) -> Tensor:
+        """The change of the parameter that the chart's vector `u` stands for."""
+        return u
+
+    def project_covector(self, covector: Tensor) -> Tensor:
+        """Without the part that is zero on every tangent vector. It may be the argument."""
+        return covector
 
     def precondition(self, covector: Tensor) -> Tensor:
         """The vector that the metric pairs with `covector`. It may need `tangent_`, or be the argument."""
         return covector
-
-    def gradient(self) -> Tensor:
-        return self.precondition(self.differential)
 
     def tangent_(self, u: Tensor) -> Tensor:
         """The tangent part of `u`. It may overwrite `u`."""
@@ -45,11 +58,9 @@ class Chart:
 
     def retract(self, u: Tensor, length: float) -> Tensor:
         """The point at the end of the step length · u, as a new tensor."""
-        if self.manifold is None:
+        if self.step is None:
             return torch.add(self.x, u, alpha=length)
-        step = step_at(self.manifold, self.x.clone())
-        step.retract_(u, length)
-        return step.x
+        return self.step.at(self.x).retract(u, length)
 
     def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:
         """The derivative of `differential` along the tangent `u`, given that of the Euclidean gradient."""
@@ -66,25 +77,23 @@ class ManifoldChart(Chart):
 
     preconditions = True
 
-    def __init__(self, manifold: Any, x: Tensor, euclidean: Tensor, previous: Any) -> None:
-        super().__init__(manifold, x, euclidean, previous)
-        self.step = step_at(manifold, x)
-        self.differential = self._project_covector(euclidean)
+    def project_covector(self, covector: Tensor) -> Tensor:
+        """Apply Πᵀ. It differs from Π where the projection is oblique, as on the hyperboloid."""
+        try:
+            with torch.enable_grad():
+                u = torch.zeros_like(self.x, requires_grad=True)
+                return torch.autograd.grad(self.tangent_(u.clone()), u, covector)[0]
+        except RuntimeError:  # autograd can't follow `proju`, so it is taken to be orthogonal
+            return self.tangent_(covector.clone())
 
     def precondition(self, covector: Tensor) -> Tensor:
-        return self.manifold.egrad2rgrad(self.x.clone(), covector.clone()) if self.preconditions else covector
+        return self.step.manifold.egrad2rgrad(self.x.clone(), covector.clone())
 
     def tangent_(self, u: Tensor) -> Tensor:
-        return self.manifold.proju(self.x.clone(), u)
+        return self.step.manifold.proju(self.x.clone(), u)
 
     def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:
-        return self._project_covector(euclidean_product + self.step.weingarten(u, self.euclidean))
-
-    def _project_covector(self, covector: Tensor) -> Tensor:
-        """Apply Πᵀ. It differs from Π where the projection is oblique, as on the hyperboloid."""
-        with torch.enable_grad():
-            u = torch.zeros_like(self.x, requires_grad=True)
-            return torch.autograd.grad(self.manifold.proju(self.x.clone(), u.clone()), u, covector)[0]
+        return self.project_covector(euclidean_product + self.step.at(self.x).weingarten(u, self.euclidean))
 
 
 class EmbeddedChart(ManifoldChart):
@@ -92,60 +101,115 @@ class EmbeddedChart(ManifoldChart):
 
     preconditions = False
 
-    def tangent_(self, u: Tensor) -> Tensor:
-        return self.step.project_(u)
+    def project_covector(self, covector: Tensor) -> Tensor:
+        return self.step.at(self.x).project(covector)
 
-    def _project_covector(self, covector: Tensor) -> Tensor:
-        return self.step.project_(covector.clone())
+    def precondition(self, covector: Tensor) -> Tensor:
+        return covector
+
+    tangent_ = project_covector
+
+
+class WhitenedChart(Chart):
+    """For positive definite matrices X = LLᵀ, whose metric changes too fast for past steps to stay of use.
+
+    Here u stands for LuLᵀ. So the metric is the dot product everywhere (Huang, Absil and Gallivan, 2017).
+    """
+
+    def __init__(self, step: Any, x: Tensor, euclidean: Tensor, previous: Any) -> None:
+        self.root = torch.linalg.cholesky_ex(x).L
+        super().__init__(step, x, self.root.mT @ euclidean @ self.root, previous)
+
+    def extent(self) -> Tensor:
+        return torch.full_like(self.x, self.x.shape[-1] ** -0.5)
+
+    def ambient(self, u: Tensor) -> Tensor:
+        return self.root @ u @ self.root.mT
+
+    def project_covector(self, covector: Tensor) -> Tensor:
+        return (covector + covector.mT) / 2
+
+    tangent_ = project_covector
+
+    def retract(self, u: Tensor, length: float) -> Tensor:
+        values, vectors = torch.linalg.eigh((u * length).nan_to_num())
+        half = (
+            self.root
+            @ vectors
+            * values.clamp(-_LONGEST_GEODESIC, _LONGEST_GEODESIC).div(2).exp().unsqueeze(-2)
+        )
+        return kept_definite(self.tangent_(half @ half.mT))
+
+    def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:
+        return self.tangent_(self.root.mT @ euclidean_product @ self.root + u @ self.differential)
 
 
 class QuotientChart(Chart):
-    """As in the optimizers, nothing is projected. The cost's curvature is measured along the steps taken.
+    """As in the optimizers, nothing is projected, and the metric is damped.
 
-    So scaling the cost changes no step.
+    For a cost of LLᵀ, the gradient is SL, and the Hessian maps u to about κ·uG + Su, where κ is the cost's
+    curvature. So the damping is that for the cost divided by κ, which is measured along the steps taken.
+    Then scaling the cost changes no step.
     """
 
     preconditions = True
 
-    def __init__(self, manifold: Any, x: Tensor, euclidean: Tensor, previous: "QuotientChart | None") -> None:
-        super().__init__(manifold, x, euclidean, previous)
-        self._inverse_metric = manifold.damped_inverse_metric(x, euclidean)
+    def __init__(self, step: Any, x: Tensor, euclidean: Tensor, previous: "QuotientChart | None") -> None:
+        super().__init__(step, x, euclidean, previous)
         self.curvature: float
         if previous is None:  # as if a step had led here from zero
             self.curvature = self._measured_curvature(x, euclidean) or 1.0
         else:
             latest = self._measured_curvature(x - previous.x, euclidean - previous.euclidean)
             self.curvature = previous.curvature ** (1 - _RECENT) * (latest or previous.curvature) ** _RECENT
+        self._inverse_metric: Callable[[Tensor], Tensor] | None = None  # a trial step never needs it
 
     def precondition(self, covector: Tensor) -> Tensor:
-        return self._inverse_metric(covector, self.curvature)
-
-    def gradient(self) -> Tensor:
-        """Damped as in the optimizers. The exact one would not vanish at a best point of lower rank."""
-        return self._inverse_metric(self.euclidean, 1.0)
+        if self._inverse_metric is None:
+            self._inverse_metric = self.step.manifold.damped_inverse_metric(
+                self.x, widest(self.euclidean) / self.curvature
+            )
+        return self._inverse_metric(covector)
 
     def retract(self, u: Tensor, length: float) -> Tensor:
-        return self.manifold._with_full_rank(super().retract(u, length))
+        return self.step.manifold._with_full_rank(super().retract(u, length))
 
     def _measured_curvature(self, step: Tensor, change: Tensor) -> float | None:
-        scaled = self.manifold._times_metric(widest(self.x), widest(step))
-        ratio = (torch.linalg.vector_norm(widest(change)) / torch.linalg.vector_norm(scaled)).item()
+        scaled = torch.linalg.vector_norm(
+            self.step.manifold._times_metric(widest(self.x), widest(step))
+        ).item()
+        ratio = torch.linalg.vector_norm(widest(change)).item() / scaled if scaled else 0.0
         return ratio if 0 < ratio < math.inf else None
 
 
-def chart_kind(manifold: geoopt.Manifold | None) -> type[Chart]:
+def chart_kind(manifold: geoopt.Manifold | None, *, ambient: bool) -> type[Chart]:
+    """With `ambient`, the chart's vectors must be changes of the parameter itself."""
+    if (
+        not ambient
+        and isinstance(manifold, PositiveDefinite)
+        and inherits(manifold, PositiveDefinite, *FORMULAS)
+    ):
+        return WhitenedChart
     if isinstance(manifold, Manifold) and inherits(manifold, EmbeddedManifold, "egrad2rgrad"):
         return EmbeddedChart
-    if isinstance(manifold, Manifold) and inherits(manifold, QuotientManifold, "egrad2rgrad", "proju"):
+    if isinstance(manifold, Manifold) and inherits(manifold, QuotientManifold, "egrad2rgrad"):
         return QuotientChart
     return Chart if manifold is None else ManifoldChart
 
 
-def with_true_retraction(manifold: geoopt.Manifold | None) -> geoopt.Manifold | None:
-    """Replace a geoopt manifold whose `retr` does not start along the given vector, as line searches need.
+def with_true_retraction(manifold: geoopt.Manifold | None, name: str) -> geoopt.Manifold | None:
+    """Replace a geoopt manifold whose `retr` doesn't suit a line search by one with the same points.
 
-    `Scaled` divides a step by its scale, and `CanonicalStiefel` doubles a part of it. Each is replaced by a
-    manifold with the same points.
+    `Scaled` divides a step by its scale, `CanonicalStiefel` doubles a part of it, and rounding takes the
+    steps of `SymmetricPositiveDefinite` out of its set.
     """
     manifold = unscaled(manifold)
+    if isinstance(manifold, geoopt.BirkhoffPolytope):
+        raise ValueError(
+            f"{name} lies on BirkhoffPolytope, whose metric breaks down where an entry nears zero: give a "
+            "plain parameter X, with `inequalities=lambda: -X`, and `equalities` for the sums of its rows "
+            "and columns"
+        )
+    if type(manifold) is geoopt.SymmetricPositiveDefinite:
+        return PositiveDefinite()
     return geoopt.EuclideanStiefel() if isinstance(manifold, geoopt.CanonicalStiefel) else manifold

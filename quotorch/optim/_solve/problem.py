@@ -20,6 +20,8 @@ class Iterate:
     Its methods take and return the long vectors that `Space` makes of all variables together.
     """
 
+    gradient_norm: float
+
     def __init__(
         self,
         problem: "Problem",
@@ -28,20 +30,21 @@ class Iterate:
         gradients: Sequence[Tensor],
         previous: "Iterate | None" = None,
     ) -> None:
-        self.problem, self.points, self.value = problem, points, value
-        self.space = problem.space
+        self.problem, self.points, self.space = problem, points, problem.space
+        self.value, self.cost = value, value if problem.penalty is None else problem.last_cost
         self.gradients = gradients  # as autograd gave them, with their graph if the problem keeps it
-        self.euclidean = [
-            one.as_point(gradient.detach() if gradient.requires_grad else gradient)
-            for one, gradient in zip(problem.variables, gradients, strict=True)
-        ]
-        before = [None] * len(points) if previous is None else previous.charts
-        self.charts: list[Chart] = [
-            one.chart(one.manifold, x, gradient, chart)
-            for one, x, gradient, chart in zip(problem.variables, points, self.euclidean, before, strict=True)
-        ]
-        self.preconditions = any(chart.preconditions for chart in self.charts)
+        self.euclidean: list[Tensor] = []
+        self.charts: list[Chart] = []
+        for place, one in enumerate(problem.variables):
+            gradient = gradients[place]
+            self.euclidean.append(
+                gradient := one.as_point(gradient.detach() if gradient.requires_grad else gradient)
+            )
+            self.charts.append(
+                one.chart(one.step, points[place], gradient, previous and previous.charts[place])
+            )
         self.differential = self.space.join([chart.differential for chart in self.charts])
+        self.hessian_failed = False
 
     @cached_property
     def ascent(self) -> Tensor:
@@ -53,11 +56,10 @@ class Iterate:
         """The length of `ascent` in the preconditioner's metric."""
         return root_of_dot(self.differential, self.ascent)
 
-    @cached_property
-    def gradient_norm(self) -> float:
-        if not self.preconditions:
-            return self.steepness
-        return root_of_dot(self.differential, self.space.join([chart.gradient() for chart in self.charts]))
+    def measure_gradient(self) -> float:
+        """Set `gradient_norm`, which a trial step lacks. It is in the manifolds' own metric."""
+        self.gradient_norm = root_of_dot(self.differential, self._inverse_metric(self.differential))
+        return self.gradient_norm
 
     @cached_property
     def gradient_rounding(self) -> float:
@@ -65,13 +67,12 @@ class Iterate:
 
         That is large when projection removes nearly all of the Euclidean gradient.
         """
-        return (
-            4 * self.problem.eps * math.hypot(*map(norm, self.euclidean)) / (norm(self.differential) or 1.0)
-        )
+        euclidean = math.hypot(*(norm(chart.euclidean) for chart in self.charts))
+        return 4 * self.problem.eps * euclidean / (norm(self.differential) or 1.0)
 
     @cached_property
     def size(self) -> float:
-        return math.hypot(*map(norm, self.points))
+        return math.hypot(*(norm(chart.extent()) for chart in self.charts))
 
     @cached_property
     def rounding(self) -> float:
@@ -92,18 +93,30 @@ class Iterate:
         return self.tangent_(self.ascent / -self.steepness)
 
     def precondition(self, covector: Tensor) -> Tensor:
-        if not self.preconditions:
-            return covector
-        pieces = zip(self.charts, self.space.split(covector), strict=True)
-        return self.space.join([chart.precondition(piece) for chart, piece in pieces])
+        if self.problem.preconditioner is None:
+            return self._inverse_metric(covector)
+        return self.tangent_(self.problem.preconditioner(self.project_covector(covector)))
+
+    def project_covector(self, covector: Tensor) -> Tensor:
+        return self._by_each_chart(covector, "project_covector")
 
     def tangent_(self, u: Tensor) -> Tensor:
-        pieces = zip(self.charts, self.space.split(u), strict=True)
-        return self.space.join([chart.tangent_(piece) for chart, piece in pieces])
+        return self._by_each_chart(u, "tangent_")
+
+    def _inverse_metric(self, covector: Tensor) -> Tensor:
+        return self._by_each_chart(covector, "precondition") if self.problem.has_metric else covector
+
+    def _by_each_chart(self, u: Tensor, method: str) -> Tensor:
+        pieces = self.space.split(u)
+        for place, chart in enumerate(self.charts):
+            pieces[place] = getattr(chart, method)(pieces[place])
+        return self.space.join(pieces)
 
     def retract(self, u: Tensor, length: float) -> list[Tensor]:
-        pieces = zip(self.charts, self.space.split(u), strict=True)
-        return [chart.retract(piece, length) for chart, piece in pieces]
+        pieces = self.space.split(u)
+        for place, chart in enumerate(self.charts):
+            pieces[place] = chart.retract(pieces[place], length)
+        return pieces
 
     def step(self, u: Tensor, length: float) -> "Iterate | None":
         """The iterate at the end of the step length · u, or None where the cost is not finite."""
@@ -112,12 +125,29 @@ class Iterate:
         return self.problem.evaluate(self.retract(u, length), self)
 
     def hessian(self, u: Tensor) -> Tensor:
-        """The Hessian's product with a tangent vector, as a covector."""
-        # The parameters have moved since, which invalidated the graph.
-        if self.problem.graph_at is not self.points:
-            self.gradients = self.problem.differentiate(self.problem.call(self.points), self.points)
+        """The Hessian's product with a tangent vector, as a covector: by autograd, or else by differences."""
+        if self.problem.has_second_derivatives and not self.hessian_failed:
+            try:
+                product = self.exact_hessian(u)
+                if math.isfinite(product.sum().item()):
+                    return product
+                self.hessian_failed = True  # only here, as at a repeated eigenvalue
+            except RuntimeError:
+                self.problem.has_second_derivatives = self.problem.second_order = False
+        length = math.sqrt(self.problem.eps) * (self.size or 1.0) / (norm(u) or 1.0)
+        for signed in (length, -length):
+            if (end := self.step(u, signed)) is not None:
+                return self.project_covector(end.differential - self.differential) / signed
+        return torch.zeros_like(u)
+
+    def exact_hessian(self, u: Tensor) -> Tensor:
+        if self.problem.graph_at is not self.points:  # there is no graph, or the parameters have moved since
+            self.gradients = self.problem.differentiate(
+                self.problem.call(self.points), self.points, twice=True
+            )
         vectors = self.space.split(u)
-        products = self.problem.euclidean_hessian(self.gradients, vectors)
+        changes = [chart.ambient(vector) for chart, vector in zip(self.charts, vectors, strict=True)]
+        products = self.problem.euclidean_hessian(self.gradients, changes)
         parts = zip(self.charts, vectors, products, strict=True)
         return self.space.join([chart.hessian(vector, product) for chart, vector, product in parts])
 
@@ -141,6 +171,11 @@ class Problem:
         self.last_non_finite = 0  # the number of the last evaluation that was not finite
         self.held: list[Tensor] | None = None
         self.graph_at: list[Tensor] | None = None
+        self.has_metric = any(one.chart.preconditions for one in variables)
+        self.has_second_derivatives = True
+        self.preconditioner: Callable[[Tensor], Tensor] | None = None
+        self.penalty: Callable[[], Tensor] | None = None  # of the constraints. It is added to the cost.
+        self.last_cost = math.nan  # without that
 
     @property
     def eps(self) -> float:
@@ -166,22 +201,15 @@ class Problem:
         self.evaluations += 1
         with torch.enable_grad():
             value = self.cost()
-        if not isinstance(value, Tensor):
-            raise ValueError(
-                f"the cost returned a {type(value).__name__}: return a scalar tensor, without `.item()`"
-            )
-        if value.numel() != 1:
-            raise ValueError(
-                f"the cost returned a tensor of shape {tuple(value.shape)}, which is no scalar: "
-                "reduce it with `.sum()` or `.mean()`"
-            )
-        if not value.is_floating_point():
-            remedy = "return its `.real` part or its `.abs()`" if value.is_complex() else "it has no gradient"
-            raise ValueError(f"the cost has dtype {value.dtype}, and must be a real number: {remedy}")
-        return value
+            if not (isinstance(value, Tensor) and value.numel() == 1 and value.is_floating_point()):
+                raise _no_real_scalar(value)
+            if self.penalty is None:
+                return value
+            self.last_cost = value.item()
+            return value + self.penalty()
 
     def differentiate(
-        self, value: Tensor, points: list[Tensor], *, allow_unused: bool = True
+        self, value: Tensor, points: list[Tensor], *, allow_unused: bool = True, twice: bool = False
     ) -> Sequence[Tensor]:
         """The gradient for each parameter.
 
@@ -189,11 +217,10 @@ class Problem:
         start, in another branch of the cost.
         """
         gradients: Sequence[Tensor | None] = [None] * len(points)
+        twice = twice or self.second_order
         if value.requires_grad:
-            gradients = torch.autograd.grad(
-                value, self.parameters, create_graph=self.second_order, allow_unused=True
-            )
-        self.graph_at = points
+            gradients = torch.autograd.grad(value, self.parameters, create_graph=twice, allow_unused=True)
+        self.graph_at = points if twice else None
         if not allow_unused:
             for variable, gradient in zip(self.variables, gradients, strict=True):
                 if gradient is None:
@@ -206,7 +233,7 @@ class Problem:
             for parameter, gradient in zip(self.parameters, gradients, strict=True)
         ]
 
-    def evaluate(self, points: list[Tensor], previous: Iterate) -> Iterate | None:
+    def evaluate(self, points: list[Tensor], previous: Iterate | None) -> Iterate | None:
         cost = self.call(points)
         value = cost.item()
         if not math.isfinite(value):
@@ -224,17 +251,24 @@ class Problem:
                 weights.append(variable.as_weight(u).to(gradient.dtype))
         if not outputs:
             return [torch.zeros_like(u) for u in vectors]
-        try:
-            products = torch.autograd.grad(
-                outputs, self.parameters, weights, retain_graph=True, materialize_grads=True
-            )
-        except (NotImplementedError, RuntimeError) as error:
-            if "not implemented" not in str(error):
-                raise
-            raise ValueError(
-                f"autograd has no second derivative of the cost ({error}): use method='lbfgs' or 'cg'"
-            ) from error
+        products = torch.autograd.grad(
+            outputs, self.parameters, weights, retain_graph=True, materialize_grads=True
+        )
         return [one.as_point(product) for one, product in zip(self.variables, products, strict=True)]
+
+
+def _no_real_scalar(value: object) -> ValueError:
+    if not isinstance(value, Tensor):
+        return ValueError(
+            f"the cost returned a {type(value).__name__}: return a scalar tensor, without `.item()`"
+        )
+    if value.numel() != 1:
+        return ValueError(
+            f"the cost returned a tensor of shape {tuple(value.shape)}, which is no scalar: "
+            "reduce it with `.sum()` or `.mean()`"
+        )
+    remedy = "return its `.real` part or its `.abs()`" if value.is_complex() else "it has no gradient"
+    return ValueError(f"the cost has dtype {value.dtype}, and must be a real number: {remedy}")
 
 
 def dot(u: Tensor, v: Tensor) -> float:
@@ -243,7 +277,7 @@ def dot(u: Tensor, v: Tensor) -> float:
 
 def root_of_dot(u: Tensor, v: Tensor) -> float:
     """√|u·v|, also where the products overflow or underflow."""
-    square = abs(dot(u, v))
+    square = abs(torch.dot(u, v).item())
     if 1e-30 < square < 1e30:
         return math.sqrt(square)
     first, second = (one.abs().max().item() or 1.0 for one in (u, v))

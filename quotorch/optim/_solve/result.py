@@ -1,6 +1,7 @@
 """What `minimize` reports."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -19,15 +20,20 @@ class Result:
     """Where `minimize` stopped, and why.
 
     Attributes:
-        converged: whether `gradient_norm` met the tolerance.
+        converged: whether the point is a minimum as far as can be told, and meets any constraints.
         value: the cost at the point that the parameters now hold.
         gradient_norm: the length of the Riemannian gradient there.
         iterations: the steps taken.
         evaluations: the calls of the cost.
         status: why it stopped, for programs: `"converged"`, `"iterations"`, `"callback"`,
-            `"precision"`, `"unbounded"`, `"non-finite"`, `"noisy"` or `"stalled"`.
+            `"precision"`, `"unbounded"`, `"non-finite"`, `"noisy"`, `"stalled"` or `"infeasible"`.
         reason: why it stopped, as a sentence, with what to try next.
         history: an `Iteration` for the start and for each step.
+        violation: the largest violation of a constraint, or 0.
+        curvature: the lowest curvature that was seen at the end, in the metric or that of the preconditioner.
+            It is an estimate from above of the Hessian's lowest eigenvalue. None if there was no search.
+        multipliers: under `"equalities"` and `"inequalities"`, the y that makes the gradient of
+            f + ⟨y, constraints⟩ vanish, in the form that the constraints have.
     """
 
     converged: bool
@@ -38,6 +44,9 @@ class Result:
     status: str
     reason: str
     history: tuple[Iteration, ...] = field(repr=False)
+    violation: float = 0.0
+    curvature: float | None = None
+    multipliers: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
         return (

@@ -5,10 +5,14 @@ import torch
 from quotorch.optim._solve.problem import Iterate, norm
 
 _REASONS = {
-    "converged": "Converged: the gradient's norm is {norm}, within the tolerance of {tolerance}.",
-    "iterations": "{short} The limit on iterations was reached: raise max_iterations, or call again.",
+    "converged": "Converged: {why}.",
+    "infeasible": (
+        "Not converged: the constraints are violated by {violation:.2g}, and no step from here lowers that. "
+        "They may contradict each other or, if they are not linear, need another start."
+    ),
+    "iterations": "{short} The limit on iterations was reached: raise max_iterations.",
     "callback": "{short} The callback asked to stop.",
-    "precision": "{short} Rounding hides any progress, so {dtype} can go no further: {widen}.",
+    "precision": "{short} Rounding hides any progress, so {dtype} can go no further{widen}.",
     "unbounded": "{short} The cost seems to have no lower bound: check its sign, or add a constraint.",
     "non-finite": (
         "{short} Every further step makes the cost or its gradient non-finite: its minimum may lie at the "
@@ -42,6 +46,32 @@ class Progress:
         return self.idle >= patience
 
 
+class Movement:
+    """Tells when the parameters have come to rest, by a rule that has no units.
+
+    Each must have moved by at most τ·max(‖x‖, τ·the largest ‖x‖ so far) over the last tenth of the steps, and
+    over three at least. The second term lets a parameter come to rest at zero.
+    """
+
+    def __init__(self, start: Iterate, share: float) -> None:
+        self.share, self.steps, self.largest = share, 0, [0.0] * len(start.points)
+        self.restart(start)
+
+    def restart(self, at: Iterate) -> None:
+        self.anchors, self.since, self.sizes = at.points, self.steps, list(map(norm, at.points))
+        self.largest = list(map(max, self.largest, self.sizes))
+
+    def has_ended(self, at: Iterate) -> bool:
+        self.steps += 1
+        if self.steps % 3:  # a look at every step would cost a tenth of a small one
+            return False
+        for x, anchor, size, largest in zip(at.points, self.anchors, self.sizes, self.largest, strict=True):
+            if norm(x - anchor) > self.share * max(size, self.share * largest):
+                self.restart(at)
+                return False
+        return self.steps - self.since >= max(3, self.steps / 10)
+
+
 def diagnose(at: Iterate, *, met_non_finite: bool) -> str:
     """The status of a solver that cannot go on from `at`."""
     problem = at.problem
@@ -61,14 +91,17 @@ def diagnose(at: Iterate, *, met_non_finite: bool) -> str:
     return "non-finite" if met_non_finite else "stalled"
 
 
-def reason_for(status: str, at: Iterate, tolerance: float) -> str:
-    figures = {"norm": f"{at.gradient_norm:.2g}", "tolerance": f"{tolerance:g}"}
-    limits = torch.finfo(at.problem.narrowest)
-    return _REASONS[status].format(
-        short="Not converged: the gradient's norm is {norm}, above the tolerance of {tolerance}.".format(
-            **figures
-        ),
-        dtype=limits.dtype,
-        widen="raise the tolerance" + ("" if limits.bits == 64 else ", or use float64"),
-        **figures,
-    )
+def reason_for(status: str, at: Iterate, tolerance: float | None, violation: float) -> str:
+    gradient, limits = f"the gradient's norm is {at.gradient_norm:.2g}", torch.finfo(at.problem.narrowest)
+    wider = "" if limits.bits == 64 else ", or use float64"
+    if tolerance is None:
+        why, short = f"the parameters have come to rest, and {gradient}", gradient
+        widen = (
+            f", though the point may be far from a minimum: smooth any kink, centre and scale the data{wider}"
+        )
+    else:
+        why, short = (f"{gradient}, {side} the tolerance of {tolerance:g}" for side in ("within", "above"))
+        short, widen = short if at.gradient_norm > tolerance else gradient, f": raise the tolerance{wider}"
+    short += f", and the constraints are violated by {violation:.2g}" * (violation > 0)
+    figures = {"why": why, "dtype": limits.dtype, "widen": widen, "violation": violation}
+    return _REASONS[status].format(short=f"Not converged: {short}.", **figures)

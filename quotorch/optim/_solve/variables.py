@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from quotorch._geometry.parameters import label_of, manifold_of
+from quotorch._geometry.steps import Step, step_at
 from quotorch._torch.sharding import is_sharded
 from quotorch.optim._point import Point
 from quotorch.optim._solve.chart import chart_kind, with_true_retraction
@@ -15,10 +17,11 @@ Parameters = Tensor | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 
 
 class Variable(Point):
-    def __init__(self, parameter: Tensor, manifold: Any, name: str) -> None:
+    def __init__(self, parameter: Tensor, manifold: Any, name: str, *, ambient: bool = True) -> None:
         super().__init__(parameter, manifold)
-        self.name, self.manifold = name, with_true_retraction(self.manifold)
-        self.chart = chart_kind(self.manifold)
+        self.name, self.manifold = name, with_true_retraction(self.manifold, name)
+        self.chart = chart_kind(self.manifold, ambient=ambient)
+        self.step: Step | None = None  # chosen once, at the start
         self.size = parameter.numel() * (2 if parameter.is_complex() else 1)
 
     def start(self) -> Tensor:
@@ -28,9 +31,11 @@ class Variable(Point):
             raise ValueError(f"{self.name} holds NaN or infinity: start from a finite point")
         if self.manifold is None:
             return x
-        if x.is_complex() and not getattr(self.manifold, "takes_complex", False):
+        is_geoopts = type(self.manifold).__module__.startswith("geoopt.")
+        if x.is_complex() and not getattr(self.manifold, "takes_complex", not is_geoopts):
             raise ValueError(
-                f"{self.name} is complex, and its manifold is not: use quotorch's Stiefel or Grassmann"
+                f"{self.name} is complex, and its manifold is not: use quotorch's Oblique, Stiefel or "
+                "Grassmann"
             )
         try:
             x = self.on_manifold(x)
@@ -39,8 +44,8 @@ class Variable(Point):
             raise ValueError(f"{self.name} cannot start on its manifold: {error}") from error
         # The check above allows an error as large as float32's rounding. Remove that by a step of length
         # zero, or the first real step would, and the cost would jump.
-        zero = torch.zeros_like(x)
-        return self.chart(self.manifold, x, zero, None).retract(zero, 0.0)
+        zero, self.step = torch.zeros_like(x), step_at(self.manifold, x)
+        return self.chart(self.step, x, zero, None).retract(zero, 0.0)
 
 
 class Space:
@@ -59,9 +64,12 @@ class Space:
         self._uniform = all(
             (one.dtype, one.parameter.device) == (self.dtype, self.device) for one in variables
         )
+        self._is_one = self._uniform and len(variables) == 1 and variables[0].layout is None
 
-    def join(self, vectors: Iterable[Tensor]) -> Tensor:
+    def join(self, vectors: Sequence[Tensor]) -> Tensor:
         """Join the vectors. With only one, the result may share its memory."""
+        if self._is_one:
+            return vectors[0].flatten()
         pieces = []
         for variable, vector in zip(self.variables, vectors, strict=True):
             weight = variable.as_weight(vector)
@@ -72,6 +80,8 @@ class Space:
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     def split(self, joined: Tensor) -> list[Tensor]:
+        if self._is_one:
+            return [joined.view_as(self.variables[0].parameter)]
         vectors = []
         pieces = joined.split(self.sizes) if len(self.sizes) > 1 else (joined,)
         for variable, piece in zip(self.variables, pieces, strict=True):
@@ -83,8 +93,13 @@ class Space:
             vectors.append(variable.as_point(piece.view_as(like)))
         return vectors
 
+    def noise(self, seed: int) -> Tensor:
+        """A normal vector that is the same on every device, and leaves torch's generator alone."""
+        values = np.random.default_rng(seed).standard_normal(sum(self.sizes))
+        return torch.from_numpy(values).to(self.device, self.dtype)
 
-def variables_of(params: Parameters) -> list[Variable]:
+
+def variables_of(params: Parameters, *, ambient: bool = True) -> list[Variable]:
     """The trainable parameters, each once."""
     if isinstance(params, Tensor):
         params = [params]
@@ -101,7 +116,7 @@ def variables_of(params: Parameters) -> list[Variable]:
             manifold = manifold_of(parameter)
             name = name or label_of(manifold, f"parameter {index} of shape {tuple(parameter.shape)}")
             _check(parameter, name)
-            found[id(parameter)] = Variable(parameter, manifold, name)
+            found[id(parameter)] = Variable(parameter, manifold, name, ambient=ambient)
     if not found:
         raise ValueError(
             "params holds no tensor that requires a gradient: wrap a point in `geoopt.ManifoldParameter`, "
