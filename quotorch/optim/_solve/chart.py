@@ -107,7 +107,8 @@ class EmbeddedChart(ManifoldChart):
     def precondition(self, covector: Tensor) -> Tensor:
         return covector
 
-    tangent_ = project_covector
+    def tangent_(self, u: Tensor) -> Tensor:
+        return self.project_covector(u)
 
 
 class WhitenedChart(Chart):
@@ -129,7 +130,8 @@ class WhitenedChart(Chart):
     def project_covector(self, covector: Tensor) -> Tensor:
         return (covector + covector.mT) / 2
 
-    tangent_ = project_covector
+    def tangent_(self, u: Tensor) -> Tensor:
+        return self.project_covector(u)
 
     def retract(self, u: Tensor, length: float) -> Tensor:
         values, vectors = torch.linalg.eigh((u * length).nan_to_num())
