@@ -54,18 +54,16 @@ def test_an_open_index_reads_its_run_no_more(features):
 
 
 @pytest.mark.slow
-def test_the_library_is_silent_and_light_and_still_warns_of_a_plain_optimizer():
+def test_the_library_is_silent_and_light_and_keeps_a_constraint_under_a_plain_optimizer():
     script = """
 import sys, torch, quotorch as qt
 layer = qt.nn.StiefelLinear(4, 2)
 assert "quotorch.optim" not in sys.modules
-try:
-    torch.optim.SGD(layer.parameters()).step()
-    print("no warning")
-except UserWarning as warning:
-    assert "ignores the manifold" in str(warning)
-    qt.evaluation, qt.losses, qt.optim, qt.samplers, qt.verify
-    print({"sklearn", "matplotlib", "torchvision", "PIL", "fastapi", "click", "timm"} & set(sys.modules))
+layer.weight.grad = torch.ones(2, 4)
+torch.optim.SGD(layer.parameters(), lr=1).step()
+assert torch.allclose(layer.weight @ layer.weight.T, torch.eye(2), atol=1e-5)
+qt.evaluation, qt.losses, qt.optim, qt.samplers, qt.verify
+print({"sklearn", "matplotlib", "torchvision", "PIL", "fastapi", "click", "timm"} & set(sys.modules))
 """
     assert printed(script) == "set()"
 

@@ -51,9 +51,9 @@ def first_only(namesake):
 
 
 def watched(optimizer):
-    # The wrong-optimizer warning is a global pre-hook, which importing `quotorch.optim` registers.
+    # Importing `quotorch.optim` registers the two global hooks that don't count.
     assert quotorch.optim
-    return internals.step_is_watched(optimizer, ignored_pre_hooks=1)
+    return internals.step_is_watched(optimizer)
 
 
 @checks("_is_any_autocast_enabled")
@@ -61,6 +61,19 @@ def autocast_shows(_):
     with torch.autocast("cpu"):
         assert internals.any_autocast_is_enabled()
     assert not internals.any_autocast_is_enabled()
+
+
+@checks("_version")
+def a_write_raises_the_version(_):
+    before = internals.version_of(x := torch.ones(2))
+    x.detach().add_(1)
+    assert internals.version_of(x) > before
+
+
+@checks("_disable_dynamo")
+def a_function_stays_outside_the_compiler(_):
+    inner = internals.outside_the_compiler(torch.compiler.is_compiling)
+    assert torch.compile(lambda: inner(), backend="eager")() is False
 
 
 @checks("_current_level")

@@ -25,6 +25,7 @@ class Manifold(geoopt.Manifold):
     reversible = False
     takes_complex = False
     is_tall = False  # whether a point has no more columns than rows, so that a wide weight is transposed
+    has_independent_rows = False  # whether each row is a point of its own, so that some may step alone
     rotates_columns = False  # whether x and xR are one point, so that the columns must be a layer's outputs
 
     @property
@@ -226,6 +227,15 @@ def unscaled(manifold: Any) -> Any:
     while isinstance(manifold, geoopt.Scaled):
         manifold = manifold.base
     return manifold
+
+
+def check_point(manifold: Any, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5) -> Verdict:
+    """The manifold's own test. geoopt's for the hyperboloid fails on rounding away from the origin."""
+    if not isinstance(unscaled(manifold), geoopt.Lorentz):
+        return manifold.check_point_on_manifold(x, explain=True, atol=atol, rtol=rtol)
+    if torch.allclose(manifold.projx(x).to(x.dtype), x, atol=atol, rtol=max(rtol, atol)):
+        return True, None
+    return False, "`x` is not on the hyperboloid: `manifold.projx(x)` moves it there"
 
 
 def rounding_allowance(x: Tensor) -> float:

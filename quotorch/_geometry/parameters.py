@@ -5,6 +5,7 @@ and `torch.compile` sees any `ManifoldParameter` as a plain `Parameter`.
 """
 
 import geoopt
+from torch import Tensor
 
 
 def manifold_of(parameter: object) -> geoopt.Manifold | None:
@@ -18,3 +19,7 @@ def has_manifold(parameter: object) -> bool:
 def label_of(manifold: object, default: str) -> str:
     """What messages call a weight. The manifold of a constrained layer's weight knows its name."""
     return getattr(manifold, "label", default)
+
+
+def name_of(parameter: Tensor, manifold: object) -> str:
+    return label_of(manifold, f"a parameter of shape {tuple(parameter.shape)}")

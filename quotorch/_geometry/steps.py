@@ -44,8 +44,17 @@ class Step:
         convert = self.manifold.proju if projected else self.manifold.egrad2rgrad
         return convert(self.x, euclidean.add(self.x, alpha=decay))  # a copy, as some write into it
 
+    def tangent_gradient(self, euclidean: Tensor, decay: float) -> Tensor:
+        """The Riemannian gradient with decay, projected, as a tensor that the caller may overwrite."""
+        gradient = self.gradient(euclidean, decay)
+        return self.project_(gradient.clone() if gradient is euclidean else gradient)
+
     def project_(self, u: Tensor) -> Tensor:
         return u
+
+    def retract_towards_(self, y: Tensor) -> None:
+        """Move x by the tangent part of y − x."""
+        self.retract_(self.manifold.proju(self.x, y - self.x), 1.0)
 
     def second_moment(self, u: Tensor) -> Tensor:
         return self.manifold.component_inner(self.x, u)
@@ -87,13 +96,18 @@ class ProjectingStep(Step):
     def project_(self, u: Tensor) -> Tensor:
         return u.copy_(self.manifold.proju(self.x, u))
 
+    def retract_towards_(self, y: Tensor) -> None:
+        self.retract_(self.project_(y - self.x), 1.0)
+
     def second_moment(self, u: Tensor) -> Tensor:
         if inherits(self.manifold, Manifold, "component_inner"):
             return self.manifold.second_moment(self.x, u)
         return super().second_moment(u)
 
     def retract_(self, direction: Tensor, length: float | Tensor, *carried: Tensor) -> None:
-        is_projection = inherits(self.manifold, EmbeddedManifold, "transp", "retr_transp")
+        # Stiefel's own `retr_transp` is for samplers, and differs from the projection only to second order.
+        is_own = getattr(self.manifold.retr_transp, "__module__", "").startswith(("geoopt.", "quotorch."))
+        is_projection = is_own and inherits(self.manifold, EmbeddedManifold, "transp")
         super().retract_(direction, length, *(() if is_projection else carried))
 
 

@@ -6,7 +6,7 @@ for each, which fails by its name when torch removes or changes it.
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 Group = dict[str, Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def forward_mode_is_active() -> bool:
@@ -31,6 +32,16 @@ def function_transform_is_active() -> bool:
 
 # Whether autocast is on for any device. Asking for one device takes a twentieth of a small step's time.
 any_autocast_is_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+
+def outside_the_compiler(function: Function) -> Function:
+    """As `torch.compiler.disable`, which would load the compiler as quotorch is imported."""
+    return cast(Function, torch._disable_dynamo(function))
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count that each write in place raises, unless it goes through `.data`."""
+    return tensor._version
 
 
 def copy_each_(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
@@ -102,13 +113,13 @@ class PartialOptimizer(Optimizer):
         return super()._init_group(self._part_for_torch(group), *lists)  # type: ignore[misc]
 
 
-def step_is_watched(optimizer: Optimizer, *, ignored_pre_hooks: int) -> bool:
-    """Whether the profiler or any step hook is on, apart from that many global pre-hooks."""
+def step_is_watched(optimizer: Optimizer) -> bool:
+    """Whether the profiler or any step hook is on, apart from quotorch's two global ones."""
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
-        or len(_global_optimizer_pre_hooks) > ignored_pre_hooks
-        or _global_optimizer_post_hooks
+        or len(_global_optimizer_pre_hooks) > 1
+        or len(_global_optimizer_post_hooks) > 1
         or torch.autograd.profiler._is_profiler_enabled
     )
 

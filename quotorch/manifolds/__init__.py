@@ -1,7 +1,8 @@
 """Manifolds of (..., n, p) matrices. Each is a `geoopt.Manifold`, and has all of that class's methods."""
 
-from quotorch._geometry import guard  # noqa: F401
+from quotorch._geometry import any_optimizer  # noqa: F401
 from quotorch._geometry.manifold import EmbeddedManifold
+from quotorch._geometry.padded import Padded
 from quotorch._geometry.weights import WeightManifold
 from quotorch._util.imports import publish
 from quotorch.manifolds import _kernels  # noqa: F401
@@ -25,4 +26,4 @@ __all__ = [
     "SpecialOrthogonal",
     "Stiefel",
 ]
-publish(__name__, WeightManifold)
+publish(__name__, WeightManifold, Padded)

@@ -30,6 +30,10 @@ class Oblique(EmbeddedManifold):
             raise ValueError(f"dim is {dim!r}: give -1 for rows of length one, or -2 for columns")
         self.dim = dim
 
+    @property
+    def has_independent_rows(self) -> bool:  # type: ignore[override]
+        return self.dim == -1
+
     @entrywise_in_working_precision
     def projx(self, x: Tensor) -> Tensor:
         """The nearest point. A vector of zeros is refused, as it has no direction."""

@@ -8,6 +8,7 @@ Edelman et al. (1998) for geodesics. Distance and logarithm have no closed form.
 import torch
 from torch import Tensor
 
+from quotorch._torch.precision import in_working_precision
 from quotorch._util.checks import check_choice
 from quotorch.manifolds._linalg import identity_like, inverse_of, polar_factor
 from quotorch.manifolds._orthonormal import Orthonormal
@@ -35,6 +36,22 @@ class Stiefel(Orthonormal):
         if precision == "mixed" and retraction != "qr":
             raise ValueError(f"precision='mixed' needs the retraction 'qr', and not {retraction!r}")
         self.retraction = retraction
+
+    @property
+    def reversible(self) -> bool:  # type: ignore[override]
+        return self.retraction == "cayley"
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Cayley's curve is a rotation, which turns `v` too. So going back undoes it, as samplers need."""
+        y = self.retr(x, u)
+        return y, self._turned(x, u, v) if self.reversible else self.transp(x, y, v)
+
+    @in_working_precision
+    def _turned(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        """(I − W/2)⁻¹(I + W/2)v for W = ABᴴ, with A = [P, x] and B = [x, −P], by one 2p×2p solve."""
+        x, half = torch.broadcast_tensors(x, u - x @ (x.mH @ u) / 2)
+        left, right = torch.cat([half, x], -1), torch.cat([x, -half], -1)
+        return v + left @ (inverse_of(identity_like(left) - right.mH @ left / 2) @ (right.mH @ v))
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         """Raises `NotImplementedError`, as the distance has no closed form."""

@@ -6,10 +6,10 @@ import geoopt
 from torch import nn
 
 from quotorch._geometry.weights import WeightManifold
-from quotorch.nn._huggingface.parents import models_around
+from quotorch.nn._huggingface.parents import check_adapters_save, models_around
 from quotorch.nn._layout import layout_of
 from quotorch.nn._matching import find
-from quotorch.nn._nearest_point import of_trained_weights, plan_move, warn_if_far
+from quotorch.nn._nearest_point import of_trained_weights, plan_move, refuse_the_boundary, warn_if_far
 from quotorch.nn._owned_parameters import own_everywhere
 from quotorch.nn._rotation import add_rotation, check_rotatable, check_rotations_are_kept, is_rotated
 
@@ -39,8 +39,8 @@ def constrain(
         manifold: An instance of any geoopt manifold.
         name: The weight's name in the module, such as `"encoder.fc.weight"`, or a shell-style pattern, such
             as `"*.query.weight"`. A `*` matches dots too.
-        blocks: Cut the layer's outputs into this many equal blocks, and constrain each apart: 3 for a fused
-            query, key and value, 4 for an LSTM's gates, or the number of heads.
+        blocks: Cut the layer's outputs into this many equal blocks in all, and constrain each apart: the
+            number of heads, three times that for a fused query, key and value, or 4 for an LSTM's gates.
         batched: Treat a weight of shape (..., rows, columns) as a batch of matrices. `blocks` then cuts the
             rows of each.
 
@@ -62,6 +62,11 @@ def constrain(
         for one in found
     ]
     moves = [plan_move(one.weight, layout) for one, layout in zip(found, layouts, strict=True)]
+    for move in moves:
+        refuse_the_boundary(move)
+    check_adapters_save(
+        module, [one for one, move in zip(found, moves, strict=True) if move.point is not None]
+    )
     warn_if_far(of_trained_weights(module, moves), stacklevel=3)
     for move in moves:
         move.make()
@@ -79,8 +84,8 @@ def rotate(module: AnyModule, *, name: str = "weight", blocks: int = 1) -> AnyMo
     Args:
         module: The layer or model that has the weights. It is changed in place.
         name: The name or pattern of the weights, as for `constrain`. Each must be that of a linear layer, an
-            embedding or a convolution, and tied to no other. The model must call the layer: code that reads
-            its weight misses the rotation.
+            embedding or a convolution, and tied to no other. The model must call the layer: if it only
+            reads the weight, the first step of training is refused.
         blocks: Cut the outputs into this many equal blocks, such as heads, and rotate each apart. More blocks
             have fewer parameters, and take cheaper steps.
 
@@ -91,6 +96,7 @@ def rotate(module: AnyModule, *, name: str = "weight", blocks: int = 1) -> AnyMo
     for one in found:
         check_rotatable(one, blocks, one.label(module))
     check_rotations_are_kept(module, found, [module, *models_around(module)])
+    check_adapters_save(module, found)
     for one in found:
         add_rotation(one, blocks, one.label(module))
     return module

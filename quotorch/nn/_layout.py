@@ -1,9 +1,14 @@
 """Which matrices a layer's weight stands for."""
 
-import geoopt
-from torch import nn
+import contextlib
+import re
 
-from quotorch._geometry.weights import WeightManifold, matrix_size
+import geoopt
+import torch
+from torch import Tensor, nn
+
+from quotorch._geometry.padded import Padded
+from quotorch._geometry.weights import WeightManifold, has_independent_rows, matrix_size
 from quotorch._util.checks import check_count
 from quotorch.nn._huggingface.classes import CONV1D, is_a
 
@@ -32,7 +37,7 @@ def layout_of(
     `named_alone` is whether the weight was named without a pattern or `blocks`.
     """
     shape = getattr(module, name).shape
-    if len(shape) < 2 or 0 in shape:
+    if len(shape) < min(2, max(1, manifold.ndim)) or 0 in shape:
         raise ValueError(f"{label} is no matrix: constrain a weight with two dimensions or more")
     if isinstance(module, TABLES) and module.max_norm is not None:
         raise ValueError(
@@ -42,6 +47,12 @@ def layout_of(
         raise ValueError(
             f"{label} is complex, and {manifold} is not: use quotorch's Oblique, Stiefel or Grassmann"
         )
+    if len(shape) == 1:
+        if blocks not in (None, 1):
+            raise ValueError(f"{label} is one vector, which takes no blocks")
+        return WeightManifold(manifold, shape, label=label)
+    if isinstance(module, TABLES) and module.padding_idx is not None and blocks in (None, 1):
+        manifold = _with_padding(manifold, module.weight)
     if blocks is not None:
         check_count("blocks", blocks)
         if len(shape) == 3 and blocks == shape[0] > 1 and not (batched or isinstance(module, CONVOLUTIONS)):
@@ -65,6 +76,26 @@ def layout_of(
     return layout
 
 
+def _with_padding(manifold: geoopt.Manifold, table: Tensor) -> geoopt.Manifold:
+    """A padding row is zero, which has no nearest point among unit rows."""
+    if isinstance(manifold, Padded) or not has_independent_rows(manifold):
+        return manifold
+    place = next(manifold.buffers(), next(manifold.parameters(), torch.zeros((), device="cpu")))
+    with contextlib.suppress(ValueError):
+        if place.is_meta or manifold.projx(place.new_zeros(1, table.shape[1])).isfinite().all():
+            return manifold
+    return Padded(manifold)
+
+
+def _fused_parts(module: nn.Module, name: str, label: str) -> tuple[int, str]:
+    """How many separate maps the weight's outputs are, and what they are called."""
+    shape = getattr(module, name).shape
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase) and name.startswith(("weight_ih", "weight_hh")):
+        return shape[0] // module.hidden_size, "gates"
+    is_named_so = re.search(r"(^|\.)(qkv|c_attn|Wqkv|in_proj_weight)\b", label)
+    return 3 if is_named_so and max(shape) == 3 * min(shape) else 1, "parts: query, key and value"
+
+
 def _cut(module: nn.Module, name: str, blocks: int | None, label: str) -> tuple[int, bool]:
     """Into how many blocks the weight is cut, and whether they lie along its columns."""
     own = module.groups if isinstance(module, CONVOLUTIONS) else 1
@@ -72,6 +103,12 @@ def _cut(module: nn.Module, name: str, blocks: int | None, label: str) -> tuple[
         blocks = 3 if isinstance(module, nn.MultiheadAttention) and name == "in_proj_weight" else own
     elif blocks % own:
         raise ValueError(f"{label} has {own} groups, so blocks must be a multiple of {own}, and not {blocks}")
+    parts, called = _fused_parts(module, name, label)
+    if blocks > 1 and blocks % parts:
+        raise ValueError(
+            f"{label} holds {parts} {called}, and {blocks} blocks would straddle them. blocks counts them "
+            f"all: give blocks={parts} for one block in each, or blocks={parts * blocks} for {blocks} in each"
+        )
     if isinstance(module, CONVOLUTIONS) and module.transposed and blocks != own:
         if own > 1 or module.out_channels % blocks:
             raise ValueError(f"the output channels of {label} cannot be cut into {blocks} equal blocks")

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quotorch._torch.internals import parameter_dict
 from quotorch._torch.precision import off_mps, widest
 from quotorch._util.checks import check_count
 from quotorch.manifolds import Quotient, Stiefel
 from quotorch.nn._layer import ManifoldLayer
 from quotorch.nn._pca import principal_directions
+from quotorch.nn._stock_parts import stock_parts
 
 Layer = TypeVar("Layer", bound="_ManifoldLinear")
 
@@ -118,7 +120,8 @@ class StiefelLinear(_ManifoldLinear):
         """
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"from_linear takes a torch.nn.Linear, not a {type(linear).__name__}")
-        weight = linear._scaled_weight() if isinstance(linear, ManifoldLayer) else linear.weight
+        parts = stock_parts(linear, dict(parameter_dict(linear).items()) | {"weight": linear.weight})
+        weight, bias = parts["weight"], parts.get("bias", linear.bias)
         if not weight.isfinite().all():
             raise ValueError(
                 "the layer's weight holds NaN or infinity: convert a checkpoint from before that"
@@ -137,8 +140,8 @@ class StiefelLinear(_ManifoldLinear):
         rank = len(singular)  # a layer that widens gets rows of zeros after these
         layer._start_at(torch.nn.functional.pad(right, (0, 0, 0, len(weight) - rank)))
         layer.scale[:rank] = singular
-        if linear.bias is not None:
-            bias = widest(linear.bias)
+        if bias is not None:
+            bias = widest(bias)
             layer.bias[:rank] = left.T @ bias
             layer.bias[rank : rank + 1] = (bias - left @ (left.T @ bias)).norm()
         return layer.train(linear.training)

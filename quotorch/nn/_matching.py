@@ -24,7 +24,7 @@ class Match:
 
     @property
     def weight(self) -> nn.Parameter:
-        return parameter_dict(self.owner)[self.leaf]
+        return dict(parameter_dict(self.owner).items())[self.leaf]  # this does not count as the model's read
 
     @property
     def layout(self) -> WeightManifold:

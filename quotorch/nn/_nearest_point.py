@@ -4,10 +4,11 @@ import math
 import warnings
 from dataclasses import dataclass
 
+import geoopt
 import torch
 from torch import Tensor, nn
 
-from quotorch._geometry.manifold import Manifold
+from quotorch._geometry.manifold import Manifold, unscaled
 from quotorch._geometry.weights import WeightManifold
 from quotorch._torch.precision import widest, working_dtype
 from quotorch._torch.sharding import whole, write_
@@ -56,6 +57,19 @@ def plan_move(weight: Tensor, layout: WeightManifold) -> Move:
         raise ValueError(f"{layout.label} has no nearest point on {layout}: {reason}")
     layout.moved = float((point - wide).norm() / wide.norm())
     return Move(weight, layout, point, ours and layout.base._is_reflection(layout.to_matrix(wide)))
+
+
+def refuse_the_boundary(move: Move) -> None:
+    """A vector outside the Poincaré ball lands on its boundary, which is infinitely far from the rest."""
+    base = unscaled(move.layout.base)
+    if move.point is not None and isinstance(base, geoopt.Stereographic):
+        lengths = move.layout.to_matrix(widest(whole(move.weight.detach()))).norm(dim=-1)
+        if outside := int((lengths.square() * -base.k.detach() > 1.01).sum()):
+            raise ValueError(
+                f"{outside} of the {lengths.numel()} vectors of {move.layout.label} lie outside the ball, "
+                "and would land on its boundary, where they cannot train: start near the origin, as with "
+                "`torch.nn.init.normal_(weight, std=1e-3)`"
+            )
 
 
 def _checkable(point: Tensor, layout: WeightManifold) -> Tensor:

@@ -17,9 +17,11 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from quotorch._geometry.parameters import manifold_of
+from quotorch._geometry.refusals import WATCHERS
 from quotorch._geometry.weights import WeightManifold
 from quotorch._torch.internals import parameter_dict, remove_load_hooks, set_parameter_dict
 from quotorch.nn._nearest_point import plan_move, warn_if_far, why_off
+from quotorch.nn._rotation_checks import RotationChecks
 
 # `save_pretrained` folds a scale or a rotation into its weight, for those who load it without quotorch. It
 # keeps the parts under keys with this ending, and a layer that has those parts loads them instead.
@@ -35,7 +37,14 @@ class OwnedParameters(dict[str, Any]):
     def __init__(self, parameters: dict[str, Any], manifolds: dict[str, WeightManifold]) -> None:
         super().__init__(parameters)
         self.manifolds = manifolds
+        self.before_deletion: dict[str, Any] = {}
+        self.rotation_checks: RotationChecks | None = None
+        self.watch_rotation()
         _follow_ties()
+
+    def watch_rotation(self) -> None:
+        if RotationChecks.are_needed(self.manifolds):
+            self.rotation_checks = WATCHERS[id(self)] = RotationChecks(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (dict(self.items()), self.manifolds)
@@ -47,11 +56,19 @@ class OwnedParameters(dict[str, Any]):
                 self.manifolds[name] = manifold.resized(value.shape)
             _tag(value, self.manifolds[name])
         super().__setitem__(name, value)
+        if not torch.compiler.is_compiling():
+            self.before_deletion = {}
 
     def __getitem__(self, name: str) -> Any:
         if name in self.manifolds:
             self.retag()
+        elif name == "weight" and not torch.compiler.is_compiling() and self.rotation_checks is not None:
+            self.rotation_checks.note_read()
         return super().__getitem__(name)
+
+    def __delitem__(self, name: str) -> None:
+        self.before_deletion = dict(super().items())
+        super().__delitem__(name)
 
     def items(self) -> Any:
         return super().items() if torch.compiler.is_compiling() else _RetaggingItems(self)
@@ -101,7 +118,8 @@ class _RetaggingItems(ItemsView[str, Any]):
     _mapping: OwnedParameters
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        yield from super().__iter__()
+        self._mapping.retag()
+        yield from dict.items(self._mapping)
         self._mapping.retag()
 
 
@@ -128,6 +146,7 @@ def own(module: Module, name: str, manifold: WeightManifold) -> None:
         module.register_load_state_dict_pre_hook(warn_if_off_manifold)
         module.register_load_state_dict_post_hook(retag_after_loading)
     parameters.manifolds[name] = manifold
+    parameters.watch_rotation()
 
 
 def own_everywhere(model: Module, layouts: dict[Tensor, WeightManifold]) -> None:
@@ -176,9 +195,19 @@ def _adopt(module: Module, name: str, parameter: Parameter | None) -> None:
         if isinstance(manifold, WeightManifold):
             own(module, name, manifold)
             return
-    gone = name.removesuffix("_v")
-    if gone != name and gone in owned and gone not in parameter_dict(module):
-        warnings.warn(f"weight_norm replaces {owned[gone].label}, so its constraint is lost", stacklevel=2)
+    parameters: Any = parameter_dict(module)
+    before, gone = getattr(parameters, "before_deletion", {}), name.removesuffix("_g")
+    if (
+        gone != name
+        and gone in before.keys() - parameters.keys()
+        and (gone in owned or parameters.rotation_checks)
+    ):
+        dict.clear(parameters)
+        dict.update(parameters, before)  # the old `weight_norm` has only deleted the weight so far
+        raise ValueError(
+            f"weight_norm would replace the {gone} of a constrained or rotated {type(module).__name__}: "
+            "apply it to `quotorch.nn.release(model)`. `constrain(layer, Oblique())` holds rows at length one"
+        )
 
 
 def retag_after_loading(module: Module, _: Any) -> None:
@@ -200,9 +229,12 @@ def warn_if_off_manifold(module: Module, state: dict[str, Any], prefix: str, *_:
 
 
 def warn_if_loaded_off(name: str, saved: Tensor, manifold: WeightManifold) -> None:
+    vars(manifold).pop("loaded_off", None)
     if (reason := why_off(saved, manifold)) is not None:
+        manifold.loaded_off = True
         warnings.warn(
-            f"the checkpoint's {name} is not on {manifold} ({reason}). It is loaded as it "
-            "is: `quotorch.nn.constrain` moves it to its nearest point",
+            f"the checkpoint's {name} is not on {manifold} ({reason}). It is loaded as it is. Before you "
+            "train it, `quotorch.nn.constrain` moves it to its nearest point, or `quotorch.nn.release` frees "
+            "it",
             stacklevel=3,
         )

@@ -16,6 +16,7 @@ from quotorch.manifolds._linalg import polar_factor
 from quotorch.nn._huggingface.classes import CONV1D, is_a, parts_of_adapters
 from quotorch.nn._matching import Match, weights_of
 from quotorch.nn._owned_parameters import own
+from quotorch.nn._rotation_checks import LABEL
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -63,7 +64,8 @@ def add_rotation(match: Match, blocks: int, label: str) -> None:
     layer, weight = match.owner, match.weight
     side = weight.shape[_output_axis(layer)] // blocks
     start = torch.eye(side, dtype=weight.dtype, device=weight.device).repeat(blocks, 1, 1)
-    layout = WeightManifold(SpecialOrthogonal(), start.shape, batched=True, label=f"the rotation of {label}")
+    layout = WeightManifold(SpecialOrthogonal(), start.shape, batched=True, label=LABEL + label)
+    layout.lacks_optimizer = True
     own(layer, "rotation", layout)
     layer.rotation = nn.Parameter(start)
     layer.register_forward_hook(rotate_outputs, prepend=True)
@@ -72,6 +74,10 @@ def add_rotation(match: Match, blocks: int, label: str) -> None:
 
 
 def rotate_outputs(layer: Any, _: Any, output: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling() and (
+        checks := getattr(parameter_dict(layer), "rotation_checks", None)
+    ):
+        checks.is_called = True
     axis = 1 - layer.weight.dim() if isinstance(layer, _CONVOLUTIONS) else -1
     return _turned(output, layer.rotation.to(output.dtype), axis)
 

@@ -65,7 +65,7 @@ class RiemannianAdam(Riemannian, torch.optim.Adam):
         step, decay, decoupled = point.step, group["weight_decay"], group["decoupled_weight_decay"]
         beta1, beta2 = map(float, group["betas"])
         count = point.count_step()
-        gradient = point.tangent_gradient(0 if decoupled else decay)
+        gradient = step.tangent_gradient(point.grad, 0.0 if decoupled else float(decay))
 
         # If transport is a projection, the mean may stay unprojected: the `project_` in the last line carries
         # all past gradients to this point at once.
@@ -76,7 +76,9 @@ class RiemannianAdam(Riemannian, torch.optim.Adam):
             second = point.moment("max_exp_avg_sq", square).clamp_min_(second)
 
         spread = (second / (1 - beta2**count)).sqrt_().add_(group["eps"])
-        direction = mean / spread.mul_(1 - beta1**count)
+        # The gradient's memory is free now. The compiler refuses a transposed `out`, and needs none.
+        out = None if torch.compiler.is_compiling() else gradient
+        direction = torch.div(mean, spread.mul_(1 - beta1**count), out=out)
         if decoupled and decay != 0:
             direction += step.gradient(torch.zeros_like(direction), float(decay), projected=True)
         step.retract_(step.project_(direction), -point.lr, mean)

@@ -6,9 +6,8 @@ import geoopt
 import torch
 from torch import Tensor
 
-from quotorch._geometry.manifold import Manifold
-from quotorch._geometry.parameters import has_manifold, manifold_of
-from quotorch._geometry.weights import WeightManifold
+from quotorch._geometry.averages import blend
+from quotorch._geometry.parameters import manifold_of
 from quotorch._torch.precision import working_dtype
 from quotorch._torch.sharding import is_sharded, whole, write_
 
@@ -33,47 +32,59 @@ def averaging_fn(
 
 
 class _Average:
+    knows_manifolds = True
+
     def __init__(self, model: torch.nn.Module, decay: float | None) -> None:
-        self.model = model
-        self.decay = decay
-        self.constrained: list[Tensor] = []
-        self.count = -1
+        self.model, self.decay = model, decay
 
     @torch.no_grad()
     def __call__(self, average: Tensor, current: Tensor, count: Tensor | int) -> Tensor:
         if not (average.is_floating_point() or average.is_complex()):
             return current
-        # Look again at each update, as the model's parameters may have been replaced.
-        if int(count) != self.count:
-            self.count = int(count)
-            self.constrained = list(filter(has_manifold, self.model.parameters()))
-        weight = 1 / (self.count + 1) if self.decay is None else 1 - self.decay
-        manifold = next((manifold_of(p) for p in self.constrained if _is_same(p, current)), None)
-        if manifold is None:
+        dtype = working_dtype(average.dtype)
+        weight: float | Tensor = (
+            1 / (torch.as_tensor(count).to(dtype) + 1) if self.decay is None else 1 - self.decay
+        )
+        if isinstance(weight, Tensor) and (weight.is_cpu or is_sharded(average)):
+            weight = weight.real.item()
+        manifold = self._manifold_of(current)
+        if manifold is None and (average.itemsize >= 4 or is_sharded(average)):
             return average.lerp(current.to(average.dtype), weight)
-        x, y = (whole(point).to(working_dtype(average.dtype)) for point in (average, current))
+        x, y = (whole(point).to(dtype) for point in (average, current))
+        # Most updates are below a 16-bit average's resolution, so the unrounded one is kept beside it.
+        unrounded = vars(self).setdefault("unrounded", {})
+        key = _storage_of(average)
+        if (last := unrounded.get(key)) is not None and last.shape == x.shape:
+            x = last.where(last.to(average.dtype) == x, x)
+        x = x.lerp(y, weight) if manifold is None else blend(manifold, x, y, weight)
+        if average.itemsize < 4:
+            unrounded[key] = x
         result = torch.empty_like(average)
-        write_(result, _blend(manifold, x, y, weight).to(average.dtype), ranks_agree=True)
+        write_(result, x.to(average.dtype), ranks_agree=True)
         return result
+
+    def _manifold_of(self, current: Tensor) -> geoopt.Manifold | None:
+        """torch goes through the parameters in order, so the search starts after the last one found."""
+        rest = vars(self).setdefault("rest", [])
+        for is_fresh in (False, True):
+            if is_fresh:  # a new update, for which the model's parameters may have been replaced
+                rest[:] = self.model.parameters()
+            for place, parameter in enumerate(rest):
+                if _is_same(parameter, current):
+                    del rest[: place + 1]
+                    return manifold_of(parameter)
+        return None
+
+
+def _storage_of(tensor: Tensor) -> tuple[int, int]:
+    local = tensor.to_local() if is_sharded(tensor) else tensor
+    return id(local.untyped_storage()), int(local.storage_offset())
 
 
 def _is_same(parameter: Tensor, tensor: Tensor) -> bool:
     if parameter.shape != tensor.shape:
         return False
+    # Compare storages, not addresses: a shard may be empty on one rank, and all ranks must decide alike.
     if parameter.device == tensor.device:
-        # Compare storages, not addresses: a shard may be empty on one rank, and all ranks must decide alike.
-        one, other = (x.to_local() if is_sharded(x) else x for x in (parameter, tensor))
-        same_storage = one.untyped_storage() is other.untyped_storage()
-        return same_storage and bool(one.storage_offset() == other.storage_offset())
-
+        return _storage_of(parameter) == _storage_of(tensor)
     return torch.equal(parameter.to(tensor.device), tensor)
-
-
-def _blend(manifold: geoopt.Manifold, x: Tensor, y: Tensor, weight: float) -> Tensor:
-    if isinstance(manifold, WeightManifold):
-        return manifold.from_matrix(
-            _blend(manifold.base, manifold.to_matrix(x), manifold.to_matrix(y), weight)
-        )
-    if isinstance(manifold, Manifold):
-        return manifold.blend(x, y, weight)
-    return manifold.projx(x.lerp(y, weight))

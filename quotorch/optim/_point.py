@@ -1,48 +1,14 @@
-"""The one adapter from a parameter to a point of its manifold, for the optimizers and for `minimize`."""
+"""A parameter on a manifold during the step of one of our optimizers."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quotorch._geometry.parameters import label_of
+from quotorch._geometry.point import Point
 from quotorch._geometry.steps import step_at
-from quotorch._geometry.weights import WeightManifold
 from quotorch._torch.devices import may_check_results, reads_are_free
 from quotorch._torch.precision import in_precision
-from quotorch._torch.sharding import is_sharded, whole, write_
-
-
-class Point:
-    """It hides a layer's weight shape, any sharding and 16-bit storage from the manifold."""
-
-    def __init__(self, parameter: Tensor, manifold: Any) -> None:
-        self.parameter = parameter
-        self.layout = manifold if isinstance(manifold, WeightManifold) else None
-        self.manifold = manifold if self.layout is None else manifold.base
-        self.dtype = torch.float32 if parameter.itemsize < 4 else parameter.dtype
-        self.is_sharded = is_sharded(parameter)
-
-    def as_point(self, weight: Tensor) -> Tensor:
-        """A tensor in the parameter's shape as the manifold sees it: a view, where that is possible."""
-        if self.is_sharded:  # every rank takes the whole step, and keeps its own part
-            weight = whole(weight)
-        if weight.is_sparse or weight.dtype != self.dtype:
-            weight = weight.to_dense().to(self.dtype)
-        return weight if self.layout is None else self.layout.to_matrix(weight)
-
-    def as_weight(self, point: Tensor) -> Tensor:
-        return point if self.layout is None else self.layout.from_matrix(point)
-
-    def write(self, x: Tensor) -> None:
-        """Make the parameter hold `x`, unless that is a view of it."""
-        if self.is_sharded:
-            write_(self.parameter, self.as_weight(x), ranks_agree=True)
-        elif torch.compiler.is_compiling() or x.data_ptr() != self.parameter.data_ptr():
-            self.parameter.copy_(self.as_weight(x))
-
-    def on_manifold(self, x: Tensor) -> Tensor:
-        return x if self.manifold.check_point_on_manifold(x) else self.manifold.projx(x)
 
 
 class MovingPoint(Point):
@@ -51,16 +17,24 @@ class MovingPoint(Point):
     is_off = False
 
     def __init__(
-        self, parameter: Tensor, manifold: Any, state: dict[str, Any], group: dict[str, Any]
+        self,
+        parameter: Tensor,
+        manifold: Any,
+        state: dict[str, Any],
+        group: dict[str, Any],
+        *,
+        was_moved: bool = False,
     ) -> None:
         super().__init__(parameter, manifold)
         self.state, self._capturable = state, group.get("capturable", False)
         self._weight = parameter.detach()
         self.x = self.as_point(self._weight)
         if not state and not torch.compiler.is_compiling():
-            self.is_off = not self.start_on_manifold(group["lr"])
+            self.is_off = not self.start_(self.x, group["lr"])
         if parameter.itemsize < 4:
             self.x += self.vector("rounding")
+        if was_moved:  # by something else, since its last step
+            self.is_off = not self.start_(self.x, group["lr"])
         self.step = step_at(
             self.manifold, self.x, projects=group.get("gradient") == "projected", state=self.moment
         )
@@ -90,11 +64,6 @@ class MovingPoint(Point):
         lr = group["lr"]
         self.lr: float | Tensor = lr if isinstance(lr, Tensor) and not reads_are_free(lr) else float(lr)
         self.grad = -self.as_point(grad) if group["maximize"] else self.as_point(grad)
-
-    def tangent_gradient(self, decay: float) -> Tensor:
-        """The Riemannian gradient with weight decay, as a tensor that the caller may overwrite."""
-        gradient = self.step.gradient(self.grad, float(decay))
-        return self.step.project_(gradient.clone() if gradient is self.grad else gradient)
 
     def vector(self, name: str) -> Tensor:
         """A vector of the optimizer's state, zero at first. It is stored in the parameter's shape."""
@@ -142,15 +111,3 @@ class MovingPoint(Point):
             # next. A NaN is not kept, or it would spoil good weights that are loaded later.
             error = torch.sub(self.x, self.x.to(self.parameter.dtype), out=self.vector("rounding"))
             error.nan_to_num_(0, 0, 0)
-
-    def start_on_manifold(self, lr: float | Tensor) -> bool:
-        """Off its manifold, a first gradient would be projected wrongly, and momentum would keep that."""
-        try:
-            self.x.copy_(self.on_manifold(self.x))
-        except ValueError as error:
-            # torch's distributed checkpoints build the state by a step of rate 0, before weights are loaded.
-            if lr != 0:
-                name = label_of(self.layout, f"a parameter of shape {tuple(self.x.shape)}")
-                raise ValueError(f"{name} cannot be trained on {self.manifold}: {error}") from error
-            return False
-        return True

@@ -59,7 +59,7 @@ class RiemannianRMSprop(Riemannian, torch.optim.RMSprop):
     def _update(self, point: MovingPoint, group: Group) -> None:
         step, forgetting = point.step, 1 - group["alpha"]
         point.count_step()
-        gradient = point.tangent_gradient(group["weight_decay"])
+        gradient = step.tangent_gradient(point.grad, float(group["weight_decay"]))
         square = point.second_moment(gradient)
         variance = point.moment("square_avg", square).lerp_(square, forgetting)
         carried = []

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from quotorch._geometry.guard import RESTORE_REMEDY, has_pooled_moments
-from quotorch._geometry.parameters import has_manifold, label_of
+from quotorch._geometry.parameters import has_manifold, manifold_of, name_of
+from quotorch._geometry.refusals import RESTORE_REMEDY, has_pooled_moments
 
 # An attribute of the state dict, which `torch.save` keeps. As a key, it would be missing from the distributed
 # checkpoints that were saved without it, and torch would refuse those.
@@ -21,7 +21,7 @@ def with_constraints(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[s
     """The state dict, with a description of each constrained weight under that weight's number."""
     described = {
         index: f"{_name(parameter)} on {parameter.manifold.name}"
-        for index, parameter in _numbered(state_dict, optimizer)
+        for index, parameter in numbered(state_dict, optimizer)
         if has_manifold(parameter)
     }
     if described:
@@ -30,19 +30,24 @@ def with_constraints(state_dict: dict[str, Any], optimizer: Optimizer) -> dict[s
     return state_dict
 
 
-def check_constraints(state_dict: dict[str, Any], optimizer: Optimizer) -> None:
+def check_constraints(
+    state_dict: dict[str, Any], optimizer: Optimizer, *, described_in: dict[str, Any]
+) -> None:
     """Refuse the state if the next step would fail on it, and else warn."""
     sizes = [
         [len(group["params"]) for group in one]
         for one in (state_dict["param_groups"], optimizer.param_groups)
     ]
-    described = getattr(state_dict, _ATTRIBUTE, {})
+    # A hook may have renumbered the parameters. If as many are constrained as were, none is lost.
+    described = getattr(described_in, _ATTRIBUTE, {})
+    if sum(has_manifold(one) for _, one in numbered(state_dict, optimizer)) >= len(described):
+        described = {}
     if sizes[0] != sizes[1]:
-        if described and not any(has_manifold(one) for _, one in _numbered(state_dict, optimizer)):
+        if described and not any(has_manifold(one) for _, one in numbered(state_dict, optimizer)):
             raise ValueError(_message(list(described.values())))
         return  # torch says so
     lost, fatal = [], False
-    for index, parameter in _numbered(state_dict, optimizer):
+    for index, parameter in numbered(state_dict, optimizer):
         if not has_manifold(parameter):
             # Where the description is missing, the second moments tell.
             pooled = has_pooled_moments(state_dict["state"].get(index, {}), parameter)
@@ -52,10 +57,10 @@ def check_constraints(state_dict: dict[str, Any], optimizer: Optimizer) -> None:
     if fatal:
         raise ValueError(_message(lost))
     if lost:
-        warnings.warn(_message(lost), stacklevel=3)
+        warnings.warn(_message(lost), stacklevel=6)
 
 
-def _numbered(state_dict: dict[str, Any], optimizer: Optimizer) -> Iterator[tuple[Any, Any]]:
+def numbered(state_dict: dict[str, Any], optimizer: Optimizer) -> Iterator[tuple[Any, Any]]:
     indices = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
     return zip(
         indices, chain.from_iterable(group["params"] for group in optimizer.param_groups), strict=False
@@ -63,7 +68,7 @@ def _numbered(state_dict: dict[str, Any], optimizer: Optimizer) -> Iterator[tupl
 
 
 def _name(parameter: Tensor) -> str:
-    return label_of(getattr(parameter, "manifold", None), f"a parameter of shape {tuple(parameter.shape)}")
+    return name_of(parameter, manifold_of(parameter))
 
 
 def _message(lost: list[str]) -> str:

@@ -276,14 +276,14 @@ class TestInAModel:
         assert qt.verify.check_model(average.module).passed
         assert (average.module.weight - layer.weight).norm() > 0.01
         with pytest.warns(UserWarning, match="is not on"):
-            layer.load_state_dict({"weight": torch.randn_like(layer.weight)}, strict=False)
+            layer.load_state_dict({"weight": 1.005 * layer.weight}, strict=False)
         train([layer], optimizer, steps=1)
         assert qt.verify.check_model(layer).passed
 
-    def test_a_plain_optimizer_is_warned_of_and_its_state_carries_over(self, kind):
+    def test_a_plain_optimizer_keeps_the_constraint_and_its_state_carries_over(self, kind):
         layer = kind.layer()
-        with pytest.warns(UserWarning, match="ignores the manifold"):
-            train([layer], theirs := torch.optim.Adam(layer.parameters()))
+        train([layer], theirs := torch.optim.Adam(layer.parameters()))
+        assert qt.verify.check_model(layer).passed
         ours = qt.optim.RiemannianAdam(layer.parameters())
         ours.load_state_dict(theirs.state_dict())
         train([layer], ours)

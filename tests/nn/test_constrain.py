@@ -181,10 +181,6 @@ def test_a_transformer_uses_a_layers_scale_or_refuses_it():
         block.self_attn.out_proj = qt.nn.StiefelLinear(8, 8)
 
 
-def test_an_embedding_goes_on_the_poincare_ball():
-    assert qt.nn.constrain(nn.Embedding(100, 4), geoopt.PoincareBall()).weight.norm(dim=1).max() < 1
-
-
 def test_release_refuses_a_pruned_layer():
     layer = torch.nn.utils.prune.identity(qt.nn.StiefelLinear(8, 4), "weight")
     layer.weight = layer.weight.detach()

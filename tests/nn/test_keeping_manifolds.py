@@ -4,7 +4,6 @@ import contextlib
 import copy
 import io
 import pickle
-import warnings
 
 import geoopt
 import pytest
@@ -195,38 +194,8 @@ def test_release_keeps_a_tie():
     assert plain[0].weight is plain[1].weight
 
 
-def test_an_off_manifold_checkpoint_is_named_and_the_step_recovers():
-    model = small_model()
-    optimizer = qt.optim.RiemannianAdam(model.parameters())
-    state = train(model, optimizer).state_dict() | {"5.weight": torch.randn(8, 10)}
-    with pytest.warns(UserWarning, match=r"checkpoint's 5\.weight is not on .*Stiefel") as caught:
-        model.load_state_dict(state)
-    assert len(caught) == 1
-    assert torch.equal(model[5].weight, state["5.weight"])
-    assert model_drift(train(model, optimizer, steps=1)) < 2e-6
-
-
 def test_a_16_bit_checkpoint_raises_no_alarm():
     assert model_drift(trained(loaded(small_model(), small_model().bfloat16()))) < 2e-6
-
-
-def test_a_plain_optimizer_gets_one_warning():
-    model = small_model()
-    with pytest.warns(UserWarning, match=r"Adam ignores .*Conv2d.* and 3 more.*RiemannianAdam") as caught:
-        train(model, torch.optim.Adam(model.parameters()))
-    assert len(caught) == 1
-    with pytest.warns(UserWarning, match=r"of 0\.weight"):
-        train(model, torch.optim.SGD(model.named_parameters()))
-
-
-def test_no_warning_for_geoopts_optimizers_or_for_frozen_weights():
-    model = small_model()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trained(model, geoopt.optim.RiemannianSGD)
-        model.requires_grad_(False)[4].requires_grad_()
-        trained(model, torch.optim.SGD)
-    assert caught == []
 
 
 @pytest.mark.parametrize("decay", [None, 0.6])
@@ -238,7 +207,7 @@ def test_an_average_stays_on_the_manifold_and_equals_torchs_elsewhere(decay):
     for _ in range(5):
         train(model, optimizer, steps=1)
         ours.update_parameters(model)
-        stock.update_parameters(model)
+        stock.update_parameters(copy.deepcopy(model).requires_grad_(False))
     assert model_drift(ours.module) < 2e-6 < 1e-3 < model_drift(stock.module)
     close(ours.module[4].weight, stock.module[4].weight)
     close(ours.module[5].weight, torch.tensor(scipy.linalg.polar(stock.module[5].weight.detach())[0]), 1e-3)
@@ -287,9 +256,3 @@ def test_all_holders_in_the_given_model_keep_the_manifold_when_a_tie_is_cut():
     model[1].weight = model[0].weight
     qt.nn.constrain(model, qt.manifolds.Stiefel(), name="0.weight").to("meta").to_empty(device="cpu")
     assert [type(layer.weight) for layer in model] == [geoopt.ManifoldParameter] * 2
-
-
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_weight_norm_says_that_it_drops_the_constraint():
-    with pytest.warns(UserWarning, match="constraint is lost"):
-        nn.utils.weight_norm(qt.nn.constrain(nn.Linear(8, 4), qt.manifolds.Stiefel()))

@@ -254,14 +254,5 @@ def test_optimizer_state_for_a_lost_constraint_is_named_at_the_load(manifold):
         theirs.step()
 
 
-def test_torchs_sgd_names_our_state_once_at_the_step_after_the_load(recwarn):
-    theirs = torch.optim.SGD(nn.Linear(6, 3).parameters())
-    theirs.step()
-    theirs.load_state_dict(state_of(qt.optim.RiemannianSGD, Stiefel()))
-    theirs.step()
-    theirs.step()
-    assert ["constraint is lost" in str(one.message) for one in recwarn] == [True]
-
-
 def test_optimizer_state_has_only_torchs_keys_which_distributed_checkpoints_demand():
     assert set(state_of(qt.optim.RiemannianSGD, Stiefel())) == {"state", "param_groups"}

@@ -47,7 +47,6 @@ def test_lora_with_constrained_factors_trains_saves_and_is_restored(task, tmp_pa
     model.save_pretrained(tmp_path / "adapter")
     loaded = PeftModel.from_pretrained(stock.from_pretrained(tmp_path / "base"), tmp_path / "adapter", "mine")
     close(outputs(loaded), outputs(model))
-    close(outputs(qt.nn.restore(loaded)), outputs(model))
     assert manifolds(loaded) == {
         name.replace("default", "mine"): one for name, one in manifolds(model).items()
     }
@@ -67,8 +66,8 @@ def test_a_merge_that_would_change_the_outputs_is_refused_and_release_allows_it(
 
 
 def test_a_merge_keeps_the_outputs_and_names_the_constraints_that_it_drops():
-    model = disturb(adapted(with_our_layers(), ["query", "key", "classifier"]), "lora_B")
-    qt.nn.constrain(model, Stiefel(), name="*.query.weight")
+    base = qt.nn.constrain(with_our_layers(), Stiefel(), name="*.query.weight")
+    model = disturb(adapted(base, ["query", "key", "classifier"]), "lora_B")
     expected = outputs(model)
     with pytest.warns(UserWarning, match=r"merging took .*query.* and 1 more off"):
         merged = model.merge_and_unload()
@@ -86,29 +85,58 @@ def test_a_pattern_reaches_the_copy_of_a_layer_that_peft_trains():
     "change",
     [
         lambda model: qt.nn.constrain(model, Stiefel(), name="*.key.weight"),
-        lambda model: qt.nn.rotate(model, name="*.key.weight"),
-        lambda model: qt.nn.rotate(model, name="classifier.weight"),
+        lambda model: disturb(qt.nn.rotate(model, name="*.key.weight"), "rotation"),
     ],
-    ids=["constraint", "rotation", "rotation that the adapter trains"],
+    ids=["constraint", "rotation"],
 )
-def test_restore_says_when_the_base_lacks_what_the_adapter_was_trained_with(change, tmp_path):
+def test_a_base_that_lacks_what_the_adapter_was_trained_with_is_refused(change, tmp_path):
     from peft import PeftModel
 
-    model = disturb(adapted(change(tiny("bert")), ["query"], task_type="SEQ_CLS"), "default.rotation")
+    model = disturb(adapted(change(tiny("bert")), ["query"]), "lora_B")
     model.save_pretrained(tmp_path)
-    close(outputs(qt.nn.restore(PeftModel.from_pretrained(change(tiny("bert")), tmp_path))), outputs(model))
-    with pytest.warns(UserWarning, match="which this base lacks|unexpected adapter keys") as said:
-        qt.nn.restore(PeftModel.from_pretrained(tiny("bert"), tmp_path))
-    assert "which this base lacks" in str(said[-1].message)
+    for base in (change(tiny("bert")), qt.nn.release(change(tiny("bert")))):
+        close(outputs(PeftModel.from_pretrained(base, tmp_path)), outputs(model))
+    with pytest.raises(ValueError, match="which this base lacks"):
+        PeftModel.from_pretrained(tiny("bert"), tmp_path)
 
 
-def test_a_rotation_that_an_adapter_would_lose_is_named(tmp_path):
-    model = adapted(tiny("bert"), ["query"])
+def with_a_scaled_classifier(model):
+    model.classifier = qt.nn.StiefelLinear(8, 2, bias=True)
+    return model
+
+
+@pytest.mark.parametrize(
+    "change", [with_a_scaled_classifier, lambda model: qt.nn.rotate(model, name="classifier.weight")]
+)
+def test_a_layer_in_modules_to_save_loads_whole_on_any_base(change, tmp_path):
+    import safetensors.torch
+    from peft import PeftModel
+
+    model = disturb(adapted(change(tiny("bert")), ["query"], task_type="SEQ_CLS"), "modules_to_save")
+    model.save_pretrained(tmp_path)
+    loaded = PeftModel.from_pretrained(change(tiny("bert")), tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    loaded = PeftModel.from_pretrained(tiny("bert"), tmp_path)
+    close(outputs(loaded), outputs(model))
+    assert sum("modules_to_save" in name for name in constrained(loaded)) == 1
+    saved, x = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors"), torch.randn(3, 8)
+    weight, bias = (saved[f"base_model.model.classifier.{name}"] for name in ("weight", "bias"))
+    close(x @ weight.T + bias, model.base_model.model.classifier(x))
+
+
+def test_a_change_that_an_adapter_would_lose_is_refused(tmp_path):
+    model = adapted(qt.nn.rotate(tiny("bert"), name="*.value.weight"), ["query"])
+    before = copy.deepcopy(model.state_dict())
     with pytest.raises(ValueError, match="belongs to an adapter"):
         qt.nn.rotate(model, name="*.lora_A.*.weight")
-    qt.nn.rotate(model, name="*.query.weight")
-    with pytest.warns(UserWarning, match="rotation trains, but is no part of the adapter"):
-        model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="base under an adapter"):
+        qt.nn.rotate(model, name="*.query.weight")
+    with pytest.raises(ValueError, match="base under an adapter"):
+        qt.nn.constrain(model.base_model.model.bert.pooler.dense, Stiefel())
+    with pytest.raises(ValueError, match="rotation trains, but is no part of the adapter"):
+        model.requires_grad_().save_pretrained(tmp_path)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_rotation_that_is_restored_under_an_adapter_is_frozen_with_its_base(tmp_path):
@@ -117,11 +145,37 @@ def test_a_rotation_that_is_restored_under_an_adapter_is_frozen_with_its_base(tm
     assert [weight.requires_grad for weight in constrained(model).values()] == [False, False]
 
 
-def test_a_start_that_subtracts_the_adapter_from_a_scaled_weight_is_named():
-    with pytest.warns(UserWarning, match=r"pooler\.dense\.weight, which changes the outputs.*release"):
-        adapted(with_our_layers(), ["pooler.dense"], init_lora_weights="pissa")
+@pytest.mark.parametrize("targets", [["pooler.dense"], ["classifier"], "all-linear"])
+def test_a_start_that_rewrites_a_constrained_weight_is_refused(targets):
+    model = with_our_layers()
+    with pytest.raises(ValueError, match=r"rewrites the constrained weight.*release"):
+        adapted(model, targets, init_lora_weights="pissa")
+    torch.testing.assert_close(model.state_dict(), with_our_layers().state_dict(), rtol=0, atol=0)
     beside = adapted(with_our_layers(), ["query"], init_lora_weights="pissa")
     close(outputs(beside), outputs(with_our_layers()))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["AdaLora", "IA3", "LoHa", "LoKr", "OFT", "Vera", "FourierFT", "VBLoRA", "Road", "HRA", "Shira", "Miss"],
+)
+def test_an_adapter_on_a_scaled_layer_keeps_the_outputs_or_is_refused(kind):
+    import peft
+
+    options = {
+        "AdaLora": {"total_step": 9},
+        "IA3": {"feedforward_modules": []},
+        "OFT": {"oft_block_size": 4},
+        "FourierFT": {"n_frequency": 9, "init_weights": True},
+        "VBLoRA": {"vector_length": 4},
+        "Road": {"group_size": 4},
+    }
+    config = getattr(peft, f"{kind}Config")(target_modules=["pooler.dense"], **options.get(kind, {}))
+    if kind in ("HRA", "Shira", "Miss"):
+        with pytest.raises(ValueError, match="may skip the scale"):
+            peft.get_peft_model(with_our_layers(), config)
+    else:
+        close(outputs(peft.get_peft_model(with_our_layers(), config)), outputs(with_our_layers()), 1e-4)
 
 
 def test_release_refuses_to_fold_a_scale_under_dora():

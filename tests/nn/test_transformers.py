@@ -5,6 +5,7 @@ import gc
 import json
 import pickle
 import pickletools
+from unittest import mock
 
 import geoopt
 import pytest
@@ -39,9 +40,16 @@ PATTERNS = {
 
 def with_constraints(kind):
     model = tiny(kind)
+    if kind == "t5":
+        model.shared.weight.data /= 10  # to lie within the ball
     for name, manifold, blocks in PATTERNS[kind]:
         qt.nn.constrain(model, copy.deepcopy(manifold), name=name, blocks=blocks)
     return model
+
+
+def without_quotorch():
+    """Load as a process does that has not imported it."""
+    return mock.patch("quotorch.nn._huggingface.patches._has_record", return_value=False)
 
 
 def reloaded(model, folder, loader=None, **options):
@@ -79,11 +87,12 @@ def test_a_quotient_on_a_conv1d_that_widens_is_refused():
 @pytest.mark.parametrize("kind", PATTERNS)
 def test_a_saved_model_loads_as_a_stock_one_and_is_restored(kind, precision, tmp_path):
     model = with_constraints(kind).to(precision)
-    stock = reloaded(model, tmp_path / "first")
+    with without_quotorch():
+        stock = reloaded(model, tmp_path / "first")
     assert not constrained(stock)
     torch.testing.assert_close(qt.nn.restore(stock).state_dict(), model.state_dict(), rtol=0, atol=0)
     assert manifolds(stock) == manifolds(model)
-    widened = qt.nn.restore(reloaded(stock, tmp_path / "second", dtype=torch.float32))
+    widened = reloaded(stock, tmp_path / "second", dtype=torch.float32)
     assert manifolds(widened) == manifolds(model)
     assert qt.verify.check_model(widened)
     if kind == "t5":
@@ -169,7 +178,8 @@ class OwnSphere(geoopt.Sphere):
 
 def test_what_cannot_be_restored_is_named_and_left_as_it_is(tmp_path):
     model = qt.nn.constrain(with_constraints("bert"), OwnSphere(), name="*.pooler.dense.weight")
-    loaded = disturb(reloaded(model, tmp_path), "1.attention.self.query.weight")
+    with without_quotorch():
+        loaded = disturb(reloaded(model, tmp_path), "1.attention.self.query.weight")
     before = outputs(loaded)
     with pytest.warns(
         UserWarning, match=r"layer\.1\.attention\.self\.query\.weight and 1 more was not restored"
@@ -193,7 +203,8 @@ def with_scale_and_rotation():
 
 def test_a_scale_and_a_rotation_reach_those_who_load_without_quotorch(tmp_path):
     model = disturb(disturb(disturb(with_scale_and_rotation(), "scale"), "rotation"), "bias")
-    stock = reloaded(model, tmp_path)
+    with without_quotorch():
+        stock = reloaded(model, tmp_path)
     close(outputs(stock), outputs(model))
     close(outputs(qt.nn.restore(stock)), outputs(model))
     assert manifolds(stock) == manifolds(model)
@@ -206,7 +217,8 @@ def test_a_dispatched_model_keeps_its_outputs_through_restore(tmp_path):
 
     model = disturb(disturb(with_scale_and_rotation(), "scale"), "rotation")
     model.save_pretrained(tmp_path, True, model.state_dict())
-    loaded = type(model).from_pretrained(tmp_path)
+    with without_quotorch():
+        loaded = type(model).from_pretrained(tmp_path)
     cpu_offload(loaded.bert.encoder, torch.device("cpu"))
     add_hook_to_module(loaded.bert.pooler.dense, ModelHook())
     with pytest.warns(UserWarning, match="and 2 more was not restored.*device_map"):
@@ -251,7 +263,10 @@ def test_a_curvature_that_a_class_of_ones_own_builds_is_loaded_or_asked_for(tmp_
     class Curved(type(plain)):
         def __init__(self, config):
             super().__init__(config)
-            self.table = qt.nn.constrain(nn.Embedding(5, 4), geoopt.PoincareBall(c=0.5))
+            self.table = nn.Embedding(5, 4)
+            qt.nn.constrain(
+                self.table.apply(lambda table: table.weight.data.div_(10)), geoopt.PoincareBall(c=0.5)
+            )
             self.post_init()
 
     model = Curved(plain.config)
@@ -348,8 +363,9 @@ def trainer_of(model, folder, optimizer=OURS, **options):
         ),
         (lambda: with_constraints("bert").bfloat16(), {"max_grad_norm": 0.01}),
         (with_scale_and_rotation, {"bf16": True}),
+        (lambda: with_constraints("bert"), {"optimizer": None, "learning_rate": 0.01}),
     ],
-    ids=["checkpointing and accumulation", "bfloat16 weights and clipping", "autocast"],
+    ids=["checkpointing and accumulation", "bfloat16 weights and clipping", "autocast", "its own AdamW"],
 )
 def test_trainer_resumes_to_the_weights_of_an_unbroken_run(build, options, tmp_path):
     model, start = build(), build()
@@ -359,14 +375,25 @@ def test_trainer_resumes_to_the_weights_of_an_unbroken_run(build, options, tmp_p
     assert qt.verify.check_model(model)
     assert not any(weight.equal(start.get_parameter(name)) for name, weight in constrained(model).items())
     checkpoint = tmp_path / "checkpoint-2"
-    resumed = qt.nn.restore(type(model).from_pretrained(checkpoint))
+    resumed = type(model).from_pretrained(checkpoint)
     trainer_of(resumed, tmp_path / "resumed", **options).train(resume_from_checkpoint=str(checkpoint))
     torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-def test_trainers_own_optimizer_gets_the_warning(tmp_path):
-    with pytest.warns(UserWarning, match=r"AdamW ignores the manifold of .*query\.weight"):
-        trainer_of(with_constraints("bert"), tmp_path, None, max_steps=1).train()
+def test_an_untied_head_that_would_lose_its_rotation_is_not_resized():
+    model = disturb(qt.nn.rotate(tiny("llama"), name="lm_head.weight"), "rotation")
+    before = outputs(model)
+    with pytest.raises(ValueError, match="release"):
+        model.resize_token_embeddings(25)
+    assert len(model.resize_token_embeddings().weight) == 20
+    plain = qt.nn.release(model)
+    plain.resize_token_embeddings(25, mean_resizing=False)
+    close(outputs(plain)[..., :20], before)
+
+
+def test_a_padded_table_is_restored(tmp_path):
+    model = qt.nn.constrain(tiny("bert"), qt.manifolds.Oblique(), name="*.word_embeddings.weight")
+    assert manifolds(reloaded(model, tmp_path)) == manifolds(model)
 
 
 def test_a_sphere_on_one_named_conv1d_keeps_the_side_that_old_checkpoints_have():

@@ -67,6 +67,23 @@ def under_fsdp(rank, _):
     return gathered(fit(model, sgd(model), SHARES[rank]))
 
 
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-4)
+
+
+def adamw_under_zero(rank, _):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = DistributedDataParallel(seeded_model())
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01, eps=1e-4)
+    return fit(model, optimizer, SHARES[rank]).module.state_dict()
+
+
+def adamw_under_fsdp(rank, _):
+    model = sharded(seeded_model())
+    return gathered(fit(model, adamw(model), SHARES[rank]))
+
+
 def resumed_under_fsdp(rank, folder):
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -116,6 +133,8 @@ CASES = [
     under_ddp,
     under_zero,
     under_fsdp,
+    adamw_under_zero,
+    adamw_under_fsdp,
     resumed_under_fsdp,
     initialized_under_fsdp,
     averaged_under_fsdp,
@@ -145,12 +164,15 @@ def model_of(state):
     return model
 
 
-@pytest.mark.parametrize("case", ["under_ddp", "under_zero", "under_fsdp", "resumed_under_fsdp"])
+@pytest.mark.parametrize(
+    "case",
+    ["under_ddp", "under_zero", "under_fsdp", "resumed_under_fsdp", "adamw_under_zero", "adamw_under_fsdp"],
+)
 def test_two_ranks_are_bit_equal_and_train_as_one_process_on_the_joined_batch(ranks, case):
     first, second = (rank[case] for rank in ranks)
     assert all(torch.equal(first[name], second[name]) for name in first)
     alone = seeded_model()
-    same_weights(model_of(first), fit(alone, sgd(alone)), 1e-10)
+    same_weights(model_of(first), fit(alone, (adamw if "adamw" in case else sgd)(alone)), 1e-10)
     assert model_drift(model_of(first)) < 1e-12
 
 

@@ -66,14 +66,6 @@ def test_a_whole_training_step_compiles_with_inductor():
     same_weights(layer, eager)
 
 
-@pytest.mark.slow
-def test_a_compiled_plain_optimizer_gets_the_warning(twins):
-    optimizer = torch.optim.SGD(twins[0].parameters())
-    optimizer.step = torch.compile(optimizer.step, backend="eager")
-    with pytest.warns(UserWarning, match="SGD ignores the manifold"):
-        train(twins[0], optimizer)
-
-
 @pytest.mark.parametrize("fused", [None, True])
 def test_autocast_with_a_grad_scaler(twins, device, fused):
     model, reference = (twin.to(device) for twin in twins)
@@ -120,7 +112,10 @@ def three_batches():
 
 
 @pytest.mark.slow
-def test_lightning_trains_and_resumes(twins, tmp_path):
+@pytest.mark.parametrize(
+    "sgd", [sgd, lambda model: torch.optim.AdamW(model.parameters())], ids=["ours", "AdamW"]
+)
+def test_lightning_trains_and_resumes(twins, tmp_path, sgd):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -146,6 +141,7 @@ def test_lightning_trains_and_resumes(twins, tmp_path):
     optimizer = sgd(reference)
     train(train(reference, optimizer), optimizer)
     same_weights(fit(small_model(), 2, ckpt_path=tmp_path / "last.ckpt"), reference)
+    assert model_drift(reference) < 2e-6
 
 
 @pytest.mark.slow

@@ -1,13 +1,12 @@
 """The record of a PEFT adapter: its own constraints, and the names of those that it needs in its base."""
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
 from quotorch._geometry.parameters import has_manifold
 from quotorch._util.files import write_bytes
-from quotorch.nn._huggingface.records import IN_BASE, KEY, Json, record_of
+from quotorch.nn._huggingface.records import IN_BASE, KEY, Json, outputs_of, record_of
 from quotorch.nn._matching import Match, weights_of, without_wrappers
 
 ANY_ADAPTER = "{adapter}"  # an adapter may be loaded under another name
@@ -26,27 +25,33 @@ def write_adapter_record(base: Any, adapter: str, folder: Path) -> None:
     write_bytes(path, json.dumps(config, indent=2).encode())
 
 
+def check_base_is_frozen(model: Any) -> None:
+    for one in _of_base(model, set(model.peft_config)):
+        if has_manifold(one.weight) and one.weight.requires_grad:
+            raise ValueError(
+                f"{one.name} trains, but is no part of the adapter, so it would not be saved: list its layer "
+                "in `modules_to_save`, or save `quotorch.nn.release(model).merge_and_unload()`. If you have "
+                "saved the base by itself, freeze this weight"
+            )
+
+
+def _of_base(model: Any, adapters: set[str]) -> list[Match]:
+    """Without the `original_module`s, in whose place the adapter's copies are called."""
+    every = weights_of(model)
+    in_adapters = {id(one.weight) for one in every if adapters & set(one.name.split(".")[1:])}
+    return [one for one in every if id(one.weight) not in in_adapters and ".original_module." not in one.name]
+
+
 def _record_of_adapter(base: Any, adapter: str) -> Json | None:
-    every, adapters = weights_of(base), {adapter, *getattr(base, "peft_config", ())}
     own = [
         Match(f"{one.name}.".replace(f".{adapter}.", f".{ANY_ADAPTER}.")[:-1], one.owner, one.leaf)
-        for one in every
+        for one in weights_of(base)
         if adapter in one.name.split(".")[1:]
     ]
-    in_adapters = {id(one.weight) for one in every if adapters & set(one.name.split(".")[1:])}
-    # The adapter's copy of a layer is called in place of the `original_module`.
-    in_base = [
-        one for one in every if id(one.weight) not in in_adapters and ".original_module." not in one.name
-    ]
-    if unsaved := [one.name for one in in_base if has_manifold(one.weight) and one.weight.requires_grad]:
-        warnings.warn(
-            f"{unsaved[0]} trains, but is no part of the adapter, so it is not saved: list its layer in the "
-            "adapter's `modules_to_save`, or save `quotorch.nn.release(model).merge_and_unload()`",
-            stacklevel=4,
-        )
-    if (record := record_of(own + in_base)) is not None:
-        needed = {without_wrappers(one.name) for one in in_base}
-        for name, entry in record["weights"].items():
-            if name in needed or "rotated" in entry:  # PEFT loads a rotation only into a layer that has one
-                record["weights"][name] = {IN_BASE: True}
+    in_base = _of_base(base, {adapter, *getattr(base, "peft_config", ())})
+    folded = {id(one.owner) for one in own if ".modules_to_save." in one.name}
+    if (record := record_of(own + in_base, folded=folded)) is not None:
+        for one in in_base:
+            if (name := without_wrappers(one.name)) in record["weights"]:
+                record["weights"][name] = {IN_BASE: True, "outputs": outputs_of(one)}
     return record

@@ -11,11 +11,8 @@ from quotorch.nn._layer import scale_of
 from quotorch.nn._matching import weights_of
 from quotorch.nn._nearest_point import why_off
 from quotorch.nn._owned_parameters import UNFOLDED
-from quotorch.nn._rotation import is_rotated, rotated_parts
-
-
-def is_foldable(layer: nn.Module) -> bool:
-    return is_rotated(layer) or scale_of(layer) is not None
+from quotorch.nn._rotation import is_rotated
+from quotorch.nn._stock_parts import is_foldable, stock_parts
 
 
 @torch.no_grad()
@@ -25,14 +22,39 @@ def fold(layer: nn.Module, state: dict[str, Tensor], prefix: str, *, keep: bool)
     parts = {name: state[prefix + name] for name in ("weight", "bias", extra) if prefix + name in state}
     if "weight" not in parts or extra not in parts:
         return
-    if extra == "rotation":
-        stock = rotated_parts(layer, parts)
-    else:
-        stock = {"weight": (parts["scale"][:, None] * parts["weight"].flatten(1)).view_as(parts["weight"])}
+    stock = stock_parts(layer, parts)
     del state[prefix + extra]
     state.update({prefix + name: value for name, value in stock.items()})
     if keep:
         state.update({prefix + name + UNFOLDED: parts[name] for name in (*stock, extra)})
+
+
+def fold_for_adapter(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """PEFT wants a key for each of a layer's parameters, so a scale or rotation that does nothing stays."""
+    extra = "rotation" if is_rotated(layer) else "scale"
+    if (part := state.get(prefix + extra)) is not None and prefix + extra + UNFOLDED not in state:
+        fold(layer, state, prefix, keep=True)
+        state[prefix + extra] = _identity_like(part) if is_rotated(layer) else torch.ones_like(part)
+
+
+def route_unfolded(model: nn.Module, state: dict[str, Tensor]) -> None:
+    """Hand an adapter's unfolded parts to the layer that it trains, or drop them if that is a stock layer."""
+    for key in [one for one in state if one.endswith(UNFOLDED)]:
+        path, _, leaf = key.rpartition(".")
+        copy_path = next(
+            (one.rpartition(".")[0] for one in state if one.startswith(f"{path}.modules_to_save.")), None
+        )
+        if copy_path is not None:
+            value = state.pop(key)
+            state.pop(key.removesuffix(UNFOLDED), None)
+            if is_foldable(model.get_submodule(copy_path)):
+                state[f"{copy_path}.{leaf}"] = value
+
+
+def _identity_like(rotation: Tensor) -> Tensor:
+    return torch.eye(rotation.shape[-1], dtype=rotation.dtype, device=rotation.device).repeat(
+        len(rotation), 1, 1
+    )
 
 
 def load_state_dict(
@@ -45,6 +67,9 @@ def load_state_dict(
     """
     state = copy.copy(state_dict)
     for one in weights_of(model) if strict else ():
+        rotation = state.get(one.name) if one.leaf == "rotation" and is_rotated(one.owner) else None
+        if rotation is not None and rotation.equal(_identity_like(rotation)):
+            del state[one.name]  # loading has folded it into the weight, where the layer finds it again
         scale_key = one.name.removesuffix("weight") + "scale"
         if one.leaf == "weight" and scale_of(one.owner) is not None and scale_key not in state:
             folded = state.get(one.name)

@@ -21,6 +21,7 @@ from quotorch.nn._matching import Match, weights_of
 from quotorch.nn._nearest_point import plan_move, why_off
 from quotorch.nn._owned_parameters import has_constraints, warn_if_loaded_off
 from quotorch.nn._rotation import is_rotated
+from quotorch.nn._stock_parts import is_foldable
 
 
 @torch.no_grad()
@@ -62,8 +63,17 @@ def initialize_weights(original: Any, model: Any, /, *more: Any, **options: Any)
 
 
 def resize_token_embeddings(original: Any, model: Any, /, *more: Any, **options: Any) -> Any:
-    """It replaces an untied output layer by a plain one that has its rows."""
-    old, result = model.get_output_embeddings(), original(model, *more, **options)
+    """It replaces the output layer by a plain one that has the rows of its weight."""
+    old = model.get_output_embeddings()
+    sizes = dict(zip(("new_num_tokens", "pad_to_multiple_of"), more, strict=False)) | options
+    if old is not None and any(map(is_foldable, old.modules())):
+        rows, multiple = len(model.get_input_embeddings().weight), sizes.get("pad_to_multiple_of") or 1
+        if sizes.get("new_num_tokens") not in (None, rows) or rows % multiple:
+            raise ValueError(
+                "resizing would drop the scale or rotation of the output layer, and change its logits: "
+                "resize `quotorch.nn.release(model)`, which folds that into the weight"
+            )
+    result = original(model, *more, **options)
     new = model.get_output_embeddings()
     if new is not old and has_constraints(old) and not has_constraints(new):
         warnings.warn(

@@ -3,6 +3,8 @@
 PEFT adds the adapter to `weight`, where a layer's scale or rotation would act on it too.
 """
 
+import copy
+import sys
 import warnings
 from typing import Any
 
@@ -10,37 +12,51 @@ from torch import nn
 
 from quotorch._geometry.parameters import has_manifold, manifold_of
 from quotorch._geometry.weights import WeightManifold
+from quotorch._torch.internals import parameter_dict
 from quotorch._torch.sharding import whole
 from quotorch.nn._huggingface.classes import TUNER_LAYER, is_a
 from quotorch.nn._layer import scale_of
-from quotorch.nn._matching import weights_of
 from quotorch.nn._nearest_point import why_off
 from quotorch.nn._owned_parameters import drop
 from quotorch.nn._rotation import is_rotated
+from quotorch.nn._stock_parts import is_foldable
+
+# These adapters call the layer that they wrap, and so keep its scale or rotation. Others read its weight.
+_CALL_THEIR_BASE = {"LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "VERA", "FOURIERFT", "VBLORA", "ROAD"}
+_LEAVE_THE_WEIGHT = {"gaussian", "orthogonal", "eva"}  # of the named ways to start a LoRA
 
 
-def inject_adapter(original: Any, tuner: Any, /, *more: Any, **options: Any) -> Any:
-    """Some ways to start an adapter, such as PiSSA, subtract it from the weight."""
-    named = any(
-        isinstance(getattr(one, "init_lora_weights", None), str) for one in tuner.peft_config.values()
-    )
-    watched = [
-        (one, one.weight.detach().clone())
-        for one in (weights_of(tuner.model) if named else ())
-        if (has_manifold(one.weight) or is_rotated(one.owner)) and not one.weight.is_meta
-    ]
-    result = original(tuner, *more, **options)
-    for one in (one for one, before in watched if not one.weight.equal(before)):
-        acts = _acts_after_its_weight(one.owner)
-        if acts or (has_manifold(one.weight) and why_off(one.weight, one.layout)):
-            harm = "changes the outputs under its scale or rotation" if acts else "takes it off its manifold"
-            warnings.warn(
-                f"this `init_lora_weights` subtracts the adapter from {one.name}, which {harm}: "
-                "add the adapter to `quotorch.nn.release(model)`, or start it in the default way",
-                stacklevel=3,
+def inject_adapter(
+    original: Any, tuner: Any, /, model: Any, adapter_name: str, *more: Any, **options: Any
+) -> Any:
+    config = tuner.peft_config[adapter_name]
+    start = getattr(config, "init_lora_weights", None)
+    rewrites = isinstance(start, str) and start.lower() not in _LEAVE_THE_WEIGHT
+    kind = getattr(config.peft_type, "value", config.peft_type)
+    for name, layer in model.named_modules() if rewrites or kind not in _CALL_THEIR_BASE else ():
+        is_at_risk = is_foldable(layer) or (rewrites and has_manifold(parameter_dict(layer).get("weight")))
+        if is_at_risk and _is_target(tuner, model, config, name.replace(".base_layer", ""), layer):
+            harm = (
+                f"init_lora_weights={start!r} rewrites the constrained weight"
+                if rewrites
+                else f"{kind} may skip the scale or rotation"
             )
-            break
-    return result
+            raise ValueError(
+                f"{harm} of {name}: add the adapter to `quotorch.nn.release(model)`, or use LoRA with its "
+                "default start"
+            )
+    return original(tuner, model, adapter_name, *more, **options)
+
+
+def _is_target(tuner: Any, model: Any, config: Any, name: str, layer: nn.Module) -> bool:
+    """PEFT resolves its two shorthands only as it adds the adapter."""
+    config = copy.copy(config)
+    if getattr(config, "target_modules", None) is None:
+        model_type = getattr(getattr(model, "config", None), "model_type", None)
+        config.target_modules = getattr(tuner, "target_module_mapping", {}).get(model_type, "all-linear")
+    if config.target_modules == "all-linear":
+        return layer is not getattr(model, "get_output_embeddings", lambda: None)()
+    return bool(sys.modules["peft.tuners.tuners_utils"].check_target_module_exists(config, name))
 
 
 def merge(original: Any, model: Any, /, *more: Any, **options: Any) -> Any:

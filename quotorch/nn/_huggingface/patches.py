@@ -1,7 +1,7 @@
-"""Wraps the public methods by which Hugging Face's libraries save, initialize, resize and merge.
+"""Wraps the public methods by which Hugging Face's libraries save, load, initialize, resize and merge.
 
 Those libraries have no hooks for that. A wrapper calls the library's own method and nothing else, unless the
-model has a constraint. This file loads nothing heavy, because `import quotorch` runs it.
+model has a constraint, or a record of one. This file loads nothing heavy, because `import quotorch` runs it.
 """
 
 import functools
@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from quotorch._util.imports import after_import
-from quotorch.nn._huggingface.classes import SENTENCE_MODELS, loaded
+from quotorch.nn._huggingface.classes import PRETRAINED, SENTENCE_MODELS, is_a, loaded
 from quotorch.nn._huggingface.parents import remember
 
 # The calls under way. An override's call of `super()` must not do the work again.
@@ -31,11 +31,15 @@ def _wrap_transformers(library: ModuleType) -> None:
     _wrap(library.PreTrainedModel, "initialize_weights", "initializing.initialize_weights")
     _wrap(library.PreTrainedModel, "resize_token_embeddings", "initializing.resize_token_embeddings")
     _wrap(library.PreTrainedModel, "__setstate__", None)  # so that a copy is remembered too
+    load = library.PreTrainedModel.from_pretrained.__func__
+    library.PreTrainedModel.from_pretrained = classmethod(_restoring(load))
+    library.PreTrainedModel.load_adapter = _restoring(library.PreTrainedModel.load_adapter)
 
 
 def _wrap_peft(library: ModuleType) -> None:
     tuners = library.tuners.tuners_utils
     _wrap(library.PeftModel, "save_pretrained", "saving.save_adapters")
+    library.PeftModel.load_adapter = _restoring(_with_unfolded_parts(library.PeftModel.load_adapter))
     _wrap(tuners.BaseTuner, "inject_adapter", "merging.inject_adapter")
     _wrap(tuners.BaseTuner, "merge_adapter", "merging.merge")
     _wrap(tuners.BaseTuner, "merge_and_unload", "merging.merge_and_unload")
@@ -49,6 +53,49 @@ def _wrap_sentence_transformers(_: ModuleType) -> None:
     }:
         _wrap(kind, "save", "saving.save_sentence_model")
         _wrap(kind, "load_state_dict", "folding.load_state_dict")
+        kind.__init__ = _restoring(kind.__init__, is_whole=True)  # type: ignore[misc]
+
+
+def _restoring(load: Any, *, is_whole: bool = False) -> Any:
+    """`load` returns a model if it is called on a class, and otherwise loads into its first argument."""
+
+    @functools.wraps(load)
+    def wrapper(first: Any, /, *arguments: Any, **options: Any) -> Any:
+        result = load(first, *arguments, **options)
+        model = (result[0] if isinstance(result, tuple) else result) if isinstance(first, type) else first
+        if any(map(_has_record, model.modules())):
+            _ours("restore.restore_loaded")(model, is_whole=is_whole)
+        return result
+
+    return wrapper
+
+
+def _has_record(module: Any) -> bool:
+    own = vars(module)
+    places = [vars(own["config"])] if is_a(module, PRETRAINED) else []
+    places += [
+        getattr(config, "auto_mapping", None) or {} for config in (own.get("peft_config") or {}).values()
+    ]
+    return any(name.startswith("quotorch") for place in places for name in place)
+
+
+def _with_unfolded_parts(load_adapter: Any) -> Any:
+    def route(model: Any, state: dict[str, Any], *_: Any) -> None:
+        if any(key.endswith("_unfolded") for key in state):
+            _ours("folding.route_unfolded")(model, state)
+
+    @functools.wraps(load_adapter)
+    def wrapper(model: Any, /, *arguments: Any, **options: Any) -> Any:
+        with model.register_load_state_dict_pre_hook(route):
+            return load_adapter(model, *arguments, **options)
+
+    return wrapper
+
+
+def _ours(name: str) -> Any:
+    importlib.import_module("quotorch.nn").__getattr__("release")  # so that pickles get the public names
+    module, function = name.split(".")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), function)
 
 
 def _wrap(base: Any, name: str, ours: str | None) -> None:
@@ -79,11 +126,7 @@ def _wrapper(original: Any, ours: str | None) -> Any:
         call = (id(self), ours)
         if ours is None or owned is None or call in _running.get() or not owned.has_constraints(self):
             return original(self, *arguments, **options)
-        module, function = ours.split(".")
-        handle, outer = (
-            getattr(importlib.import_module(f"{__package__}.{module}"), function),
-            _running.set((*_running.get(), call)),
-        )
+        handle, outer = _ours(ours), _running.set((*_running.get(), call))
         try:
             return handle(original, self, *arguments, **options)
         finally:

@@ -3,11 +3,13 @@
 A record is `{"format": 1, "weights": {name: entry}}`. An entry has either `rotated`, the number of blocks of
 a rotation, or the `manifold`, the weight's `shape` and `arrangement`, and a layer's `scale` if it has one.
 An adapter's entry may only say `in_base`: the model must have that constraint before the adapter is loaded.
+Its `outputs`, if it has them, tell whether a base that lacks the constraint computes the same.
 A record names a class only among quotorch's and geoopt's manifolds, so reading one runs nobody's code.
 """
 
 import enum
 import inspect
+import math
 import warnings
 from collections.abc import Container
 from typing import Any
@@ -17,8 +19,10 @@ import torch
 from torch import Tensor, nn
 
 from quotorch import manifolds
+from quotorch._geometry.padded import Padded
 from quotorch._geometry.parameters import manifold_of
 from quotorch._geometry.weights import WeightManifold
+from quotorch._torch.internals import parameter_dict
 from quotorch._torch.precision import working_dtype
 from quotorch._torch.sharding import whole, write_
 from quotorch.nn._conv import StiefelConv2d
@@ -28,12 +32,14 @@ from quotorch.nn._matching import Match, without_wrappers
 from quotorch.nn._nearest_point import plan_move, why_off
 from quotorch.nn._owned_parameters import own_everywhere
 from quotorch.nn._rotation import add_rotation, check_rotatable, is_rotated
+from quotorch.nn._stock_parts import stock_parts
 
 Json = dict[str, Any]
 
 FORMAT = 1
 KEY = "quotorch"  # of a record, in a config
 IN_BASE = "in_base"
+_ROUNDING = 0.01  # the relative error of `outputs` for a base that is loaded in bfloat16
 _LIBRARIES = {"quotorch": manifolds, "geoopt": geoopt.manifolds}
 _SCALED = {nn.Linear: StiefelLinear, nn.Conv2d: StiefelConv2d}
 
@@ -83,7 +89,7 @@ def apply_entries(model: nn.Module, wanted: list[tuple[Match, Json]]) -> None:
     for match, entry in wanted:
         try:
             if IN_BASE in entry:
-                relied_on.append(match)
+                relied_on.append((match, entry.get("outputs")))
             elif "rotated" in entry:
                 if not is_rotated(match.owner):
                     _restore_rotation(match, entry["rotated"], match.label(model))
@@ -94,13 +100,18 @@ def apply_entries(model: nn.Module, wanted: list[tuple[Match, Json]]) -> None:
         except (ValueError, RuntimeError) as error:
             faults[match.name] = str(error)
     own_everywhere(model, layouts)
-    if lacking := [one.name for one in relied_on if one.name not in faults and entry_of(one) is None]:
-        warnings.warn(
-            f"the adapter was trained with a constraint on {lacking[0]}{_others(len(lacking))}, "
-            "which this base lacks, so the outputs may differ: constrain or rotate the base as before, or "
-            "save and restore it, and then load the adapter",
-            stacklevel=3,
+    lacking = [(one, saved) for one, saved in relied_on if one.name not in faults and entry_of(one) is None]
+    for one, saved in lacking:
+        message = (
+            f"the adapter was trained with a constraint on {one.name}{_others(len(lacking))}, which this "
+            "base lacks: load the base that was saved with it, or constrain or rotate this one as before, "
+            "and then load the adapter"
         )
+        if saved is None or (present := outputs_of(one)) is None:
+            warnings.warn(message, stacklevel=3)
+            break
+        if len(present) != len(saved) or math.dist(present, saved) > _ROUNDING * math.hypot(*saved):
+            raise ValueError(message)
     if faults:
         name, reason = next(iter(faults.items()))
         warnings.warn(
@@ -108,6 +119,18 @@ def apply_entries(model: nn.Module, wanted: list[tuple[Match, Json]]) -> None:
             "`quotorch.nn.constrain` constrains a weight anew",
             stacklevel=3,
         )
+
+
+@torch.no_grad()
+def outputs_of(match: Match) -> list[float] | None:
+    """A few outputs of the weight's whole map for one fixed input. None if it is offloaded or quantized."""
+    parts = {name: one for name, one in parameter_dict(match.owner).items() if one is not None}
+    if not all(one.is_floating_point() and not one.is_meta for one in parts.values()):
+        return None
+    parts = {name: whole(one).float() for name, one in parts.items()}
+    weight = stock_parts(match.owner, parts)["weight"] if match.leaf == "weight" else parts[match.leaf]
+    rows = weight.reshape(len(weight), -1)[:: max(1, len(weight) // 16)]
+    return (rows * torch.arange(rows.shape[1], device=rows.device).cos()).sum(1).tolist()
 
 
 def _others(count: int) -> str:
@@ -179,6 +202,8 @@ def _narrowest(point: Tensor) -> torch.dtype:
 
 def _manifold_as_json(manifold: geoopt.Manifold) -> Json:
     """Its class, the options that it keeps as plain attributes, and its tensors."""
+    if isinstance(manifold, Padded):
+        return _manifold_as_json(manifold.rows) | {"padded": True}
     kind = type(manifold)
     library = kind.__module__.partition(".")[0]
     if getattr(_LIBRARIES.get(library), kind.__name__, None) is not kind:
@@ -209,4 +234,4 @@ def _manifold_from_json(saved: Json) -> geoopt.Manifold:
         manifold.load_state_dict(state)
     except (TypeError, ValueError, RuntimeError) as error:  # it is made of other manifolds, or of a subspace
         raise unknown from error
-    return manifold
+    return Padded(manifold) if saved.get("padded") else manifold

@@ -19,13 +19,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from quotorch.nn._huggingface.adapters import ANY_ADAPTER, write_adapter_record
+from quotorch.nn._huggingface.adapters import ANY_ADAPTER, check_base_is_frozen, write_adapter_record
 from quotorch.nn._huggingface.classes import PRETRAINED, SENTENCE_MODELS, is_a
-from quotorch.nn._huggingface.folding import fold, is_foldable
+from quotorch.nn._huggingface.folding import fold, fold_for_adapter
 from quotorch.nn._huggingface.records import KEY, Json, entries_in, record_of
 from quotorch.nn._layer import ManifoldLayer, scale_of
 from quotorch.nn._matching import Match, of_original, weights_of, without_wrappers
 from quotorch.nn._rotation import check_rotations_are_kept, is_rotated
+from quotorch.nn._stock_parts import is_foldable
 
 _MODULES_KEY = "quotorch_modules"
 
@@ -48,7 +49,10 @@ def save_pretrained(original: Any, model: Any, /, save_directory: Any, *more: An
         for path, layer in folded.items():
             fold(layer, state_dict, path + ".", keep=True)
     record = record_of(weights_of(model), folded={id(layer) for layer in folded.values()})
-    with _in_config(model.config, KEY, record and record | {"prefix": model.base_model_prefix}):
+    with (
+        _in_config(model.config, KEY, record and record | {"prefix": model.base_model_prefix}),
+        _adapters_folded(model, options) if adapters else contextlib.nullcontext(),
+    ):
         result = original(model, save_directory, *more, **options)
     if options.get("is_main_process", True):
         for adapter in adapters:
@@ -60,7 +64,8 @@ def save_adapters(original: Any, model: Any, /, save_directory: Any, *more: Any,
     """A PEFT model's own `save_pretrained`, with a record for each adapter."""
     more, options = _by_name(original, more, options)
     check_rotations_are_kept(model, [one for one in weights_of(model) if is_rotated(one.owner)], [model])
-    result = original(model, save_directory, *more, **options)
+    with _adapters_folded(model, options):
+        result = original(model, save_directory, *more, **options)
     if options.get("is_main_process", True):
         for adapter in options.get("selected_adapters") or model.peft_config:
             folder = Path(save_directory, "" if adapter == "default" else adapter)
@@ -112,14 +117,28 @@ def recorded(model: Any) -> Iterator[tuple[Match, Json]]:
         yield from recorded(child)
 
 
-def forget_records(model: nn.Module) -> None:
+def forget_records(model: nn.Module, *, of_modules_too: bool = True) -> None:
     """Remove what was loaded, so that no later save passes on a record that has ceased to be true."""
     for module in model.modules():
         if is_a(module, PRETRAINED):
-            for key in (KEY, _MODULES_KEY):
+            for key in (KEY, _MODULES_KEY) if of_modules_too else (KEY,):
                 vars(module.config).pop(key, None)
             for config in getattr(module, "peft_config", {}).values():
                 (config.auto_mapping or {}).pop(KEY, None)
+
+
+@contextlib.contextmanager
+def _adapters_folded(model: nn.Module, options: Json) -> Iterator[None]:
+    """While PEFT saves, each layer in `modules_to_save` gives its whole map as its weight."""
+    check_base_is_frozen(model)
+    if options.get("state_dict") is not None:
+        options["state_dict"] = dict(options["state_dict"])
+    with contextlib.ExitStack() as hooks:
+        for path, layer in model.named_modules():
+            if ".modules_to_save." in path and is_foldable(layer):
+                hooks.enter_context(layer.register_state_dict_post_hook(fold_for_adapter))
+                fold_for_adapter(layer, options.get("state_dict") or {}, path + ".")
+        yield
 
 
 def _scaled_layers_of_class(model: Any) -> list[str]:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from quotorch._geometry.parameters import label_of, manifold_of
+from quotorch._geometry.point import Point
 from quotorch._geometry.steps import Step, step_at
 from quotorch._torch.sharding import is_sharded
-from quotorch.optim._point import Point
 from quotorch.optim._solve.chart import chart_kind, with_true_retraction
 
 Parameters = Tensor | Iterable[Tensor] | Iterable[tuple[str, Tensor]]
