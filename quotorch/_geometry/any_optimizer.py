@@ -130,22 +130,21 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if isinstance(optimizer, ManifoldAware):
         return None
     if torch.compiler.is_compiling():
-        return _begin(optimizer, args, kwargs, is_eager=False) if _holds_ours(optimizer) else None
+        return _begin_uncompiled(optimizer, args, kwargs, is_eager=False) if _holds_ours(optimizer) else None
     return _begin(optimizer, args, kwargs, is_eager=True)
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if not isinstance(optimizer, ManifoldAware) and (
-        _holds_ours(optimizer) if torch.compiler.is_compiling() else _ATTRIBUTE in vars(optimizer)
-    ):
+    if not torch.compiler.is_compiling():
         _end(optimizer)
+    elif not isinstance(optimizer, ManifoldAware) and _holds_ours(optimizer):
+        _end_uncompiled(optimizer)
 
 
 def _holds_ours(optimizer: Optimizer) -> bool:
     return any(is_constrained(one) for group in optimizer.param_groups for one in group["params"])
 
 
-@outside_the_compiler
 def _begin(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_eager: bool
 ) -> Arguments | None:
@@ -173,10 +172,12 @@ def _begin(
     return (optimizer, holder.wrapped(closure, optimizer), *args[2:]), kwargs
 
 
-@outside_the_compiler
 def _end(optimizer: Optimizer) -> None:
-    holder = vars(optimizer)[_ATTRIBUTE]
-    holder.run(holder.end, optimizer)
+    if (holder := vars(optimizer).get(_ATTRIBUTE)) is not None:
+        holder.run(holder.end, optimizer)
+
+
+_begin_uncompiled, _end_uncompiled = outside_the_compiler(_begin), outside_the_compiler(_end)
 
 
 def _refuse_what_cannot_work(optimizer: Optimizer, weight: Any, group: Group) -> None:

@@ -14,7 +14,10 @@ from quotorch._torch.sharding import write_
 
 
 class HeldWeight(Point):
-    """`begin` keeps the point x, the optimizer moves the weight, and `end` makes that a step from x."""
+    """`begin` keeps the point x, the optimizer moves the weight, and `end` makes that a step from x.
+
+    Call its methods with grad mode off.
+    """
 
     before: Tensor | None = None  # the weight at the start of the step that is under way
     rows: Tensor | None = None  # the only ones that this step moves, and that `before` holds
@@ -33,9 +36,9 @@ class HeldWeight(Point):
         return self.riemannian is not None and self.parameter.grad is self.riemannian
 
     def begin(self, lr: float | Tensor, *, only_rows: bool) -> None:
-        weight, self.before, self.rows = self.parameter.detach(), None, None
+        weight, self.before, self.rows = self.parameter, None, None
         if self.version != version_of(self.parameter):
-            if not self.start_(x := self.as_point(weight), lr, as_stored=True):
+            if not self.start_(x := self.as_point(weight.detach()), lr, as_stored=True):
                 return
             self.write(x)
         if only_rows and self.has_rows and (grad := self.parameter.grad) is not None and grad.is_sparse:
@@ -86,7 +89,7 @@ class HeldWeight(Point):
             return
         if scale is not None:
             grad.div_(scale.to(grad.device))
-        weight = self.parameter.detach()
+        weight = self.parameter
         y = self._as_point(weight if self.rows is None else weight[self.rows])
         # ZeroRedundancyOptimizer copies in the points that other ranks have stepped.
         if not (self.may_be_stepped_elsewhere and self.is_on_manifold(y, as_stored=True)):

@@ -17,12 +17,12 @@ from quotorch._geometry.weights import WeightManifold, is_constrained
 
 RESTORE_REMEDY = "call `quotorch.nn.restore` or `quotorch.nn.constrain` before you build the optimizer"
 _FAR = 0.01  # from the manifold, as a share of the weight's norm. Rounding to bfloat16 is within it.
+_CHECKED = "_quotorch_checked"  # on an optimizer: the state that was looked at, which a load replaces
 _NAMESAKES = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 
 # Layers with checks of their own. Each has `check_step(held_ids)` and `weight_ids()`.
 WATCHERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _given: weakref.WeakKeyDictionary[Optimizer, tuple[str, set[int]]] = weakref.WeakKeyDictionary()
-_checked_states: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
 
 def check_step(optimizer: Optimizer, weights: list[Any]) -> None:
@@ -57,7 +57,7 @@ def has_pooled_moments(state: dict[str, Any], parameter: Tensor) -> bool:
 
 def check_loaded_state(optimizer: Optimizer) -> None:
     """torch has no global hook for loading state, so the next step is the first chance to say this."""
-    if type(optimizer) in _NAMESAKES and _checked_states.get(optimizer) != id(optimizer.state):
+    if type(optimizer) in _NAMESAKES and vars(optimizer).get(_CHECKED) is not optimizer.state:
         for parameter, state in optimizer.state.items():
             if isinstance(parameter, Tensor) and has_pooled_moments(state, parameter):
                 raise ValueError(
@@ -65,7 +65,7 @@ def check_loaded_state(optimizer: Optimizer) -> None:
                     f"{tuple(parameter.shape)}: use the optimizer of quotorch.optim that saved it, and "
                     f"{RESTORE_REMEDY}"
                 )
-        _checked_states[optimizer] = id(optimizer.state)
+        vars(optimizer)[_CHECKED] = optimizer.state
 
 
 def _refuse_if_far(weight: Any) -> None:

@@ -30,11 +30,16 @@ class LapackQR(CholeskyQR):
         self.shared = self.square.numpy().T  # in LAPACK's order, so `square` is its transpose
 
     def project_(self, u: Tensor) -> Tensor:
+        return self._without_overlap(u, out=u)
+
+    def tangent_gradient(self, euclidean: Tensor, decay: float) -> Tensor:
+        return self._without_overlap(euclidean, out=torch.empty_like(euclidean))
+
+    def _without_overlap(self, u: Tensor, out: Tensor) -> Tensor:
         torch.mm(self.x.T, u, out=self.square)
-        if self.turns_vectors:  # on Grassmann, all of the overlap is not tangent
-            return u.addmm_(self.x, self.square, alpha=-1)
-        self.shared += self.shared.T
-        return u.addmm_(self.x, self.square, alpha=-0.5)
+        if not self.turns_vectors:  # on Grassmann, all of the overlap is not tangent
+            self.shared += self.shared.T
+        return torch.addmm(u, self.x, self.square, alpha=-1 if self.turns_vectors else -0.5, out=out)
 
     def _write_q_factor_(self, y: Tensor) -> None:
         torch.mm(y.T, y, out=self.square)
