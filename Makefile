@@ -5,7 +5,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-lo
 # pip compiles nothing below, so Python must keep the bytecode of what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint docs benchmark
+.PHONY: demo check test lint docs benchmark gpu
 
 demo: .venv/installed
 	$(BIN)/quotorch demo
@@ -27,6 +27,9 @@ docs: .venv/installed-dev
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks
+
+gpu: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu_report
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -3,7 +3,17 @@
 import click
 import torch
 
-from benchmarks import clients, growth, kernels, small_problems, solvers, steps, timing, waiting
+from benchmarks import (
+    any_optimizer,
+    clients,
+    growth,
+    kernels,
+    small_problems,
+    solvers,
+    steps,
+    timing,
+    waiting,
+)
 from benchmarks.chart import save_chart
 
 SUITES = {
@@ -19,6 +29,7 @@ SUITES = {
             clients.retrieval,
             clients.search,
         ),
+        *(any_optimizer.any_optimizer, any_optimizer.sparse_table, any_optimizer.autoencoder),
         *(small_problems.small_problems, solvers.solvers, solvers.iteration, growth.solver_growth),
         *(steps.plain, steps.resnet, steps.others, growth.growth, waiting.start_up, waiting.backbones),
     )

@@ -52,7 +52,7 @@ def retrieval(device):
     ours, theirs = (call() for call in contenders.values())
     expected = [theirs[name] for name in names]
     torch.testing.assert_close([ours.recall[1], ours.map_at_r, ours.r_precision], expected, atol=1e-4, rtol=0)
-    print_rows("retrieval scores, 20,000×128", median_seconds(contenders, rounds=7))
+    print_rows("retrieval scores, 20,000×128", median_seconds(contenders, rounds=3))
     by_size = {}
     for size in (5, 200, 2000, 10_000):
         labels = torch.arange(20_000) // size

@@ -24,7 +24,11 @@ def _steps_by(name, optimizer):
 
 
 def kernels(device):
-    for manifold, lr in [(qt.manifolds.Stiefel(), 0.01), (qt.manifolds.Quotient(), 1e-5)]:
+    for manifold, lr in [
+        (qt.manifolds.Stiefel(), 0.01),
+        (qt.manifolds.Quotient(), 1e-5),
+        (qt.manifolds.Oblique(dim=-2), 0.01),
+    ]:
         for n, p in SIZES:
             one = problem(n, p, device)
             chosen = type(steps.step_at(manifold, torch.as_tensor(one[0]))).__name__

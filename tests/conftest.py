@@ -15,7 +15,12 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="cuda: there is no GPU here")
+needs_cuda = pytest.mark.cuda
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("cuda: there is no GPU here")
 
 
 def pytest_collection_modifyitems(items):

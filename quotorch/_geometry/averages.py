@@ -31,7 +31,9 @@ def _staying_on_manifolds(update: Callable[..., None]) -> Callable[..., None]:
         pairs = zip(self.module.parameters(), model.parameters(), strict=False)
         needs_help = self.multi_avg_fn is not None or not hasattr(self.avg_fn, "knows_manifolds")
         points = [
-            Point(average, one.manifold) for average, one in pairs if needs_help and is_constrained(one)
+            Point(average, getattr(average, "manifold", one.manifold))  # its own may be on another device
+            for average, one in pairs
+            if needs_help and is_constrained(one)
         ]
         if narrow := next((one for one in points if one.parameter.itemsize < 4), None):
             raise ValueError(

@@ -6,6 +6,7 @@ from typing import Any
 import geoopt
 from torch import Tensor
 
+from quotorch._geometry.averages import blend
 from quotorch._geometry.manifold import Manifold, Verdict
 
 
@@ -36,6 +37,9 @@ class Padded(Manifold):
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return self._through("transp", x, _filled(y), v)
+
+    def blend(self, x: Tensor, y: Tensor, weight: float) -> Tensor:
+        return blend(self.rows, _filled(x), _filled(y), weight).where(x.any(-1, keepdim=True), 0)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
         return self.rows.inner(_filled(x), u, v, keepdim=keepdim)

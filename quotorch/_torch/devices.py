@@ -1,6 +1,8 @@
 """Questions about a device: is reading a value cheap, are matrix products exact, and which are fast?"""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,8 +30,8 @@ def may_check_results(tensor: Tensor) -> bool:
 
 @functools.cache
 def _cpu_abilities() -> dict[str, Any]:
-    """Empty without oneDNN, which is what uses them, or in an older torch, which can't tell."""
-    return getattr(torch.cpu, "get_capabilities", dict)() if torch.backends.mkldnn.is_available() else {}
+    """Empty without oneDNN, which is what uses them."""
+    return dict(torch.cpu.get_capabilities()) if torch.backends.mkldnn.is_available() else {}
 
 
 def has_fast_bfloat16() -> bool:
@@ -56,3 +58,15 @@ def products_are_exact(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return False
     return (_CPU_PRODUCTS if tensor.is_cpu else _GPU_PRODUCTS).fp32_precision in ("none", "ieee")
+
+
+@contextlib.contextmanager
+def exact_products() -> Iterator[None]:
+    """Meanwhile, no float32 product, convolution or recurrent layer runs as TF32 or bfloat16."""
+    cudnn: Any = torch.backends.cudnn
+    with contextlib.ExitStack() as undo:
+        for kind in (_CPU_PRODUCTS, _CPU_CONVOLUTIONS, _GPU_PRODUCTS, cudnn.conv, cudnn.rnn):
+            if kind.fp32_precision not in ("none", "ieee"):
+                undo.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+                kind.fp32_precision = "ieee"
+        yield

@@ -45,6 +45,7 @@ _TITLES = {"pca": "PCA, untrained", "plain": "plain", "quotient": "quotient", "s
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="The file for the picture of the embeddings.  [default: quotorch-NAME.png]",
 )
+@click.option("--device", help="Where to compute, such as cpu or cuda.  [default: a GPU if there is one]")
 @json_option
 @quiet_option()
 def demo(
@@ -53,6 +54,7 @@ def demo(
     epochs: int | None,
     seed: int,
     picture: Path | None,
+    device: str | None,
     as_json: bool,
     quiet: bool,
 ) -> None:
@@ -62,6 +64,7 @@ def demo(
     scikit-learn. MNIST and STL-10 are downloaded if need be. For stl10, --data may also be a folder with
     `train` and `test` folders of class folders.
     """
+    from quotorch._torch.machine import choose_machine
     from quotorch.demos import convolutional, data, linear, stl10
     from quotorch.demos.picture import save_tsne
 
@@ -69,6 +72,7 @@ def demo(
     check_picture("--picture", picture)
     if name == "digits" and folder is not None:
         raise UserError("the digits demo reads no folder: did you mean `quotorch demo mnist --data ...`?")
+    place = choose_machine(device).device
     folder = (folder or Path("data")).expanduser()
     if name == "stl10":
         split, recipe, compare = stl10.stl10(folder), convolutional.RECIPE, convolutional.compare
@@ -78,7 +82,7 @@ def demo(
         recipe, compare = linear.RECIPES[name], linear.compare
         title = f"{name}, {split.train.shape[1]} pixels to {recipe.width} dimensions"
     recipe = dataclasses.replace(recipe, epochs=epochs or recipe.epochs)
-    results = compare(split, recipe, seed=seed, progress=not quiet)
+    results = compare(split.to(place), recipe, seed=seed, progress=not quiet)
 
     if not quiet:
         click.echo("Drawing t-SNE", err=True)

@@ -33,7 +33,7 @@ class Result:
 
 @torch.no_grad()
 def head_at(weight: Tensor, kind: str, *, metric: str | None = None) -> torch.nn.Linear:
-    head = build_layer(kind, weight.shape[1], len(weight), metric=metric)
+    head = build_layer(kind, weight.shape[1], len(weight), metric=metric).to(weight.device)
     head.weight.copy_(weight)
     return head
 
@@ -68,4 +68,4 @@ def score(embed: Callable[[Tensor], Tensor], data: Split, seconds: float = 0.0) 
     """Each test image gets the label of its nearest training image."""
     train, test = (torch.cat([embed(part) for part in x.split(250)]) for x in (data.train, data.test))
     error = knn_error(test, data.test_labels, gallery=train, gallery_labels=data.train_labels)
-    return Result(error, seconds, test)
+    return Result(error, seconds, test.cpu())

@@ -28,9 +28,9 @@ class View(nn.Module):
             warps[..., :2] = zoom * (torch.eye(2) + torch.empty(count, 2, 2).uniform_(-0.1, 0.1))
             warps[..., 2:] = (1.1 - zoom) * torch.empty(count, 2, 1).uniform_(-1, 1)
             warps[:, 0] *= torch.randint(2, (count, 1)) * 2 - 1
-            contrast, brightness = torch.empty(2, count, 1, 1, 1).uniform_(-1, 1)
+            contrast, brightness = torch.empty(2, count, 1, 1, 1).uniform_(-1, 1).to(images)
             images = (images - 0.5) * (1 + 0.3 * contrast) + 0.5 + 0.15 * brightness
-        grid = functional.affine_grid(warps, [count, 3, _SIDE, _SIDE], align_corners=False)
+        grid = functional.affine_grid(warps.to(images), [count, 3, _SIDE, _SIDE], align_corners=False)
         crops = functional.grid_sample(images - 0.5, grid, padding_mode="reflection", align_corners=False)
         return crops.contiguous(memory_format=torch.channels_last)
 
@@ -77,10 +77,10 @@ def compare(data: Split, recipe: Recipe, *, seed: int = 0, progress: bool = True
 
 @torch.random.fork_rng(devices=[])
 def trained(data: Split, recipe: Recipe, kind: str, *, seed: int, progress: bool) -> Result:
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)  # all is drawn on the CPU, whatever the device
     net = five_layers(kind, recipe.width)
-    torch.manual_seed(seed + 1)  # the same crops for every head, whatever building it drew
-    objective = ProxyObjective(net, 0.1 * torch.randn(len(data.classes), _FEATURES))
+    torch.default_generator.manual_seed(seed + 1)  # the same crops for every head, whatever building it drew
+    objective = ProxyObjective(net, 0.1 * torch.randn(len(data.classes), _FEATURES)).to(data.train.device)
     body = [*net[1].parameters(), objective.proxies]
     optimizer = RiemannianAdam(body, _BODY_RATE)
     optimizer.add_param_group({"params": net[2].parameters(), "lr": recipe.rates[kind]})

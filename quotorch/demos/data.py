@@ -28,6 +28,10 @@ class Split:
         test, train = order[:held], order[held:]
         return cls(inputs[train], labels[train], inputs[test], labels[test])
 
+    def to(self, device: torch.device) -> "Split":
+        tensors = (self.train, self.train_labels, self.test, self.test_labels)
+        return Split(*(one.to(device) for one in tensors), classes=self.classes)  # type: ignore[misc]
+
 
 def digits() -> Split:
     from sklearn.datasets import load_digits

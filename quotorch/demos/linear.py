@@ -16,7 +16,7 @@ RECIPES = {
 
 def compare(data: Split, recipe: Recipe, *, seed: int = 0, progress: bool = True) -> dict[str, Result]:
     """Untrained PCA, and each head of the recipe."""
-    start = QuotientLinear(data.train.shape[1], recipe.width).init_pca_(data.train)
+    start = QuotientLinear(data.train.shape[1], recipe.width).to(data.train.device).init_pca_(data.train)
     results = {"pca": score(start, data)}
     for name, rate in recipe.rates.items():
         head = head_at(start.weight, name)

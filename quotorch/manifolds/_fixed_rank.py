@@ -14,9 +14,9 @@ from torch import Tensor
 from quotorch._geometry.manifold import QuotientManifold, Verdict
 from quotorch._torch.precision import in_working_precision, widest
 from quotorch._util.checks import check_count
-from quotorch.manifolds._gram import Gram, roots_of_gram, with_full_rank
-from quotorch.manifolds._linalg import inverse_of, q_factor
-from quotorch.manifolds._matrix import TallMatrices
+from quotorch.manifolds._gram import Gram, with_full_rank
+from quotorch.manifolds._linalg import identity_like, inverse_of, polar_without_waiting, q_factor, sym
+from quotorch.manifolds._matrix import TallMatrices, rank_threshold
 
 
 class FixedRank(TallMatrices, QuotientManifold):
@@ -74,13 +74,19 @@ class FixedRank(TallMatrices, QuotientManifold):
         Returns:
             A linear function of a tensor in the point's shape.
         """
-        of_left, of_right = (basis * roots for basis, roots in map(roots_of_gram, self.factors(x)))
-        p, singular, q = torch.linalg.svd((of_left.mT @ of_right).nan_to_num(0.0, 0.0, 0.0))
-        rounding = torch.finfo(x.dtype).eps * singular[..., None, :1].clamp_min(torch.finfo(x.dtype).tiny)
-        singular = torch.maximum(singular.unsqueeze(-2), rounding)
-        halves = of_left @ p / singular, of_right @ q.mT / singular  # H·Hᵀ is (RᵀR)⁻¹, and then (LᵀL)⁻¹
-        damping = torch.linalg.vector_norm(self._times(widest(gradient), *halves), dim=(-2, -1), keepdim=True)
-        inverses = [half * (singular / (singular + damping)) @ half.mT for half in halves]
+        # With LᵀL = TᵀT and RᵀR = UᵀU, the two Hermitian factors of TUᵀ are Σ, each in a basis of its own.
+        roots = [_root_of_gram(factor) for factor in self.factors(x)]
+        core = roots[0] @ roots[1].mT
+        turn, identity = polar_without_waiting(core), identity_like(core)
+        rounding = max(torch.finfo(x.dtype).eps, 8 * torch.finfo(core.dtype).eps) * _norm(core)
+        sides = [sym(one) + rounding * identity for one in (core @ turn.mT, turn.mT @ core)]
+        # H·Hᵀ is (RᵀR)⁻¹, and then (LᵀL)⁻¹.
+        halves = [root.mT @ inverse_of(side) for root, side in zip(roots, sides, strict=True)]
+        damping = _norm(self._times(widest(gradient), *halves))
+        inverses = [
+            half @ inverse_of(side + damping * identity) @ root
+            for half, side, root in zip(halves, sides, roots, strict=True)
+        ]
         return lambda u: self._times(widest(u), *inverses).to(u.dtype)
 
     def projx(self, x: Tensor) -> Tensor:
@@ -102,8 +108,11 @@ class FixedRank(TallMatrices, QuotientManifold):
 
     def _coefficients(self, x: Tensor, u: Tensor) -> list[Tensor]:
         """L⁺u_L and R⁺u_R."""
-        pairs = zip(self.factors(x), self.factors(u), strict=True)
-        return [Gram(factor).inverse() @ (factor.mT @ part) for factor, part in pairs]
+        found, identity = [], widest(identity_like(x))
+        for factor, part in zip(self.factors(x), self.factors(u), strict=True):
+            inverse = torch.linalg.solve_triangular(_root_of_gram(factor), identity, upper=True)
+            found.append((inverse @ (inverse.mT @ (widest(factor).mT @ widest(part)))).to(x.dtype))
+        return found
 
     def _times_metric(self, x: Tensor, u: Tensor) -> Tensor:
         return self._times(u, *(factor.mT @ factor for factor in reversed(self.factors(x))))
@@ -140,3 +149,14 @@ class FixedRank(TallMatrices, QuotientManifold):
 
     def _check_point_on_manifold(self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5) -> Verdict:
         return self._check_full_rank(x)
+
+
+def _root_of_gram(factor: Tensor) -> Tensor:
+    """The triangular T of LᵀL + δ²I = TᵀT, in float64, where δ is the rounding of L's singular values."""
+    wide = widest(factor)
+    least = rank_threshold(factor) * _norm(wide.detach()).clamp_min(torch.finfo(factor.dtype).tiny ** 0.25)
+    return torch.linalg.qr(torch.cat([wide, least * identity_like(wide)], -2)).R
+
+
+def _norm(a: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(a, dim=(-2, -1), keepdim=True)

@@ -71,12 +71,18 @@ class GeneralizedStiefel(TallMatrices):
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         return self._from_stiefel(Stiefel().expmap(self._to_stiefel(x), self._to_stiefel(u)))
 
+    @in_working_precision
+    def blend(self, x: Tensor, y: Tensor, weight: float) -> Tensor:
+        return self._from_stiefel(Stiefel().blend(self._to_stiefel(x), self._to_stiefel(y), weight))
+
     def extra_repr(self) -> str:
         return f"B of shape {tuple(self.root.shape)}"
 
     def _root_like(self, u: Tensor) -> Tensor:
         if self.root.is_complex() and not u.is_complex():
             raise ValueError("B is complex, so the point must be too")
+        if u.is_cuda:  # copy it there once, and not at every step
+            self.root = self.root.to(u.device)
         return self.root.to(u.device, u.dtype)
 
     def _to_stiefel(self, u: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quotorch._torch.precision import in_working_precision, widest
-from quotorch.manifolds._linalg import angles, polar_factor
+from quotorch.manifolds._linalg import angles, polar_without_waiting
 from quotorch.manifolds._orthonormal import Orthonormal
 
 
@@ -67,7 +67,7 @@ class Grassmann(Orthonormal):
 
     @in_working_precision
     def blend(self, x: Tensor, y: Tensor, weight: float) -> Tensor:
-        return super().blend(x, y @ polar_factor(y.mH @ x), weight)
+        return super().blend(x, y @ polar_without_waiting(y.mH @ x), weight)
 
     def _not_tangent(self, overlap: Tensor) -> Tensor:
         return overlap

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from quotorch._torch.devices import reads_are_free
 from quotorch._torch.internals import forward_mode_is_active
 
 
@@ -86,6 +87,27 @@ def polar_factor(y: Tensor, *, rotation: bool = False) -> Tensor:
         q = q + (step - step.detach())
         q = 1.5 * q - 0.5 * q @ (q.mH @ q)
     return polar + (q - q.detach()) @ vh
+
+
+def polar_without_waiting(y: Tensor) -> Tensor:
+    """`polar_factor` for a GPU, whose SVD waits for the host. Autograd still gets the SVD.
+
+    It takes the six or seven steps of the QR-based, dynamically weighted Halley iteration that carry any
+    singular value above ε² to 1 (Nakatsukasa, Bai and Gygi, 2010).
+    """
+    if reads_are_free(y) or is_differentiated(y):
+        return polar_factor(y)
+    limits, rows = torch.finfo(y.dtype), y.shape[-2]
+    x = y / torch.linalg.vector_norm(y, dim=(-2, -1), keepdim=True).clamp_min(limits.tiny)
+    identity, least = identity_like(x).expand(*x.shape[:-2], -1, -1), limits.eps**2
+    while least < 1 - 4 * limits.eps:
+        d = (4 * (1 - least**2) / least**4) ** (1 / 3)
+        a = (1 + d) ** 0.5 + (2 - d + 2 * (2 - least**2) / (least**2 * (1 + d) ** 0.5)) ** 0.5
+        b, c = (a - 1) ** 2 / 4, (a - 1) * (a + 3) / 4
+        q = torch.linalg.qr(torch.cat([c**0.5 * x, identity], -2)).Q
+        x = b / c * x + (a - b / c) / c**0.5 * (q[..., :rows, :] @ q[..., rows:, :].mH)
+        least *= (a + b * least**2) / (1 + c * least**2)
+    return x
 
 
 def is_differentiated(a: Tensor) -> bool:

@@ -72,6 +72,11 @@ class Oblique(EmbeddedManifold):
         """The 2-norm of the angles between the vectors of `x` and those of `y`."""
         return torch.linalg.vector_norm(self._angles(x, y), dim=(-2, -1), keepdim=keepdim)
 
+    @entrywise_in_working_precision
+    def blend(self, x: Tensor, y: Tensor, weight: float) -> Tensor:
+        mean = x.lerp(y, weight)
+        return torch.where(self._norm(mean) == 0, y, mean / self._norm(mean))
+
     def second_moment(self, x: Tensor, u: Tensor) -> Tensor:
         return super().second_moment(x, u) if self.dim == -1 else super().second_moment(x.mT, u.mT).mT
 

@@ -10,7 +10,14 @@ from quotorch._geometry.manifold import EmbeddedManifold, Verdict, rounding_allo
 from quotorch._torch.precision import in_working_precision, widest
 from quotorch._util.checks import check_choice
 from quotorch._util.old_formats import with_added_attributes
-from quotorch.manifolds._linalg import identity_like, polar_factor, q_factor, shortened, sym
+from quotorch.manifolds._linalg import (
+    identity_like,
+    polar_factor,
+    polar_without_waiting,
+    q_factor,
+    shortened,
+    sym,
+)
 from quotorch.manifolds._matrix import TallMatrices
 
 MIXED_DRIFT = 1e-4  # the largest entry of UᵀU − I under `precision="mixed"`
@@ -55,7 +62,7 @@ class Orthonormal(TallMatrices, EmbeddedManifold):
 
     @in_working_precision
     def blend(self, x: Tensor, y: Tensor, weight: float) -> Tensor:
-        return q_factor(self._nearest(x.lerp(y, weight)))
+        return self._from_noise(polar_without_waiting(x.lerp(y, weight)))  # valid at a tie too
 
     def extra_repr(self) -> str:
         return "" if self.precision == "full" else f"precision={self.precision!r}"

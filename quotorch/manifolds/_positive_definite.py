@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quotorch._geometry.manifold import Manifold, Verdict, rounding_allowance
-from quotorch._torch.precision import in_working_precision, off_mps, widest
+from quotorch._torch.precision import entrywise_in_working_precision, in_working_precision, off_mps, widest
 from quotorch.manifolds._linalg import identity_like, q_factor, sym
 
 _LEAST_START = 1e-3  # the least eigenvalue that `projx` gives an indefinite matrix, as a share of the largest
@@ -82,6 +82,10 @@ class PositiveDefinite(Manifold):
         """‖log(X^(−1/2) Y X^(−1/2))‖. Its gradient is finite, also where eigenvalues repeat."""
         logarithms = torch.linalg.eigvalsh(_whitened(_root(widest(x)), widest(y))).log()
         return torch.linalg.vector_norm(logarithms.unsqueeze(-1), dim=(-2, -1), keepdim=keepdim)
+
+    @entrywise_in_working_precision
+    def blend(self, x: Tensor, y: Tensor, weight: float) -> Tensor:
+        return x.lerp(y, weight)  # the set is convex
 
     def second_moment(self, x: Tensor, u: Tensor) -> Tensor:
         """Give one square for the whole matrix, in the metric. So Adam's rate is a relative change.

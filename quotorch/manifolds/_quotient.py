@@ -18,7 +18,7 @@ from quotorch._torch.precision import in_working_precision, widest
 from quotorch._torch.products import gram_of, product
 from quotorch._util.checks import check_choice
 from quotorch.manifolds._gram import Gram, roots_of_gram, with_full_rank
-from quotorch.manifolds._linalg import polar_factor
+from quotorch.manifolds._linalg import polar_factor, polar_without_waiting
 from quotorch.manifolds._matrix import TallMatrices
 
 _EXPONENTS = {"preconditioned": 1, "scale-invariant": -1, "euclidean": 0}
@@ -107,7 +107,7 @@ class Quotient(TallMatrices, QuotientManifold):
 
     @in_working_precision
     def blend(self, x: Tensor, y: Tensor, weight: float) -> Tensor:
-        return x.lerp(y @ polar_factor(y.mT @ x), weight)
+        return x.lerp(y @ polar_without_waiting(y.mT @ x), weight)
 
     def _times_metric(self, x: Tensor, u: Tensor) -> Tensor:
         return self._times_gram_power(x, u, self._exponent)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quotorch._torch.precision import in_working_precision
 from quotorch._util.checks import check_choice
-from quotorch.manifolds._linalg import identity_like, inverse_of, polar_factor
+from quotorch.manifolds._linalg import identity_like, inverse_of, polar_without_waiting
 from quotorch.manifolds._orthonormal import Orthonormal
 
 
@@ -67,7 +67,7 @@ class Stiefel(Orthonormal):
     def _curve(self, x: Tensor, u: Tensor) -> Tensor:
         """After these two, the QR changes nothing in exact arithmetic, and keeps rounding from piling up."""
         if self.retraction == "polar":
-            return polar_factor(x + u)
+            return polar_without_waiting(x + u)
         return _cayley(x, u) if self.retraction == "cayley" else x + u
 
 

@@ -6,6 +6,7 @@ import geoopt
 from torch import nn
 
 from quotorch._geometry.weights import WeightManifold
+from quotorch.nn._huggingface.offloading import refuse_offloaded
 from quotorch.nn._huggingface.parents import check_adapters_save, models_around
 from quotorch.nn._layout import layout_of
 from quotorch.nn._matching import find
@@ -51,6 +52,7 @@ def constrain(
         raise TypeError(f"manifold is {manifold!r}: give an instance, such as quotorch.manifolds.Stiefel()")
     base = manifold.base if isinstance(manifold, WeightManifold) else manifold
     found = find(module, name)
+    refuse_offloaded(module.modules() if any(one.weight.is_meta for one in found) else (), "constrain")
     for one in found:
         if one.leaf == "weight" and is_rotated(one.owner):
             raise ValueError(f"{one.label(module)} is frozen under a rotation: `release` the model first")
@@ -93,6 +95,7 @@ def rotate(module: AnyModule, *, name: str = "weight", blocks: int = 1) -> AnyMo
         The same module.
     """
     found = find(module, name)
+    refuse_offloaded(module.modules() if any(one.weight.is_meta for one in found) else (), "rotate")
     for one in found:
         check_rotatable(one, blocks, one.label(module))
     check_rotations_are_kept(module, found, [module, *models_around(module)])

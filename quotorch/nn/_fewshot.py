@@ -168,7 +168,7 @@ class PrototypicalNetwork(_FewShotNetwork):
         Returns:
             The mean over the queries.
         """
-        return functional.cross_entropy(distances / -self.temperature, targets)
+        return functional.cross_entropy(distances / -self.temperature, targets.to(distances.device))
 
 
 class RelationNetwork(_FewShotNetwork):
@@ -212,7 +212,8 @@ class RelationNetwork(_FewShotNetwork):
         Returns:
             The mean over all pairs of a query and a class.
         """
-        return (1 - distances - functional.one_hot(targets, distances.shape[1])).square().mean()
+        wanted = functional.one_hot(targets.to(distances.device), distances.shape[1])
+        return (1 - distances - wanted).square().mean()
 
 
 class _MapRelation(nn.Module):

@@ -86,7 +86,7 @@ def _watch_parents() -> None:
 
 def _keep_scale_in_use(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
     """Two of torch's modules read a layer's weight instead of calling the layer, and would miss its scale."""
-    if isinstance(layer, ManifoldLayer) and layer.scale is not None:
+    if layer is not None and scale_of(layer) is not None:
         if isinstance(parent, nn.MultiheadAttention):
             raise ValueError(
                 f"attention never calls its {name}, and would ignore the scale: pass scale=False"

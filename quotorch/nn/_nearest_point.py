@@ -79,7 +79,7 @@ def _checkable(point: Tensor, layout: WeightManifold) -> Tensor:
 
 def why_off(weight: Tensor, layout: WeightManifold) -> str | None:
     """Why a stored weight is not on its manifold, or None if it is, up to its rounding."""
-    point = whole(weight.detach())
+    point = whole(weight.detach()).to(layout.place and layout.place[0])  # where the manifold's tensors are
     checked = _checkable(point, layout)
     rounding = 0.0 if checked.dtype == point.dtype else 2 * torch.finfo(point.dtype).eps
     tolerance = _LOAD_TOLERANCE + rounding * max(1.0, float(checked.abs().max()) ** 2)

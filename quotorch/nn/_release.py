@@ -6,6 +6,7 @@ from quotorch._torch.sharding import is_sharded
 from quotorch._util.old_formats import drop_old_attributes
 from quotorch.nn._constrain import AnyModule
 from quotorch.nn._huggingface.merging import check_foldable
+from quotorch.nn._huggingface.offloading import refuse_offloaded
 from quotorch.nn._huggingface.saving import forget_records
 from quotorch.nn._layer import ManifoldLayer
 from quotorch.nn._owned_parameters import disown, untag
@@ -28,6 +29,7 @@ def release(model: AnyModule) -> AnyModule:
         raise ValueError(
             "the model is sharded: load its full state dict into an unsharded one, and release that"
         )
+    refuse_offloaded(model.modules(), "release")
     check_foldable(model)
     plain = copy.deepcopy(model)
     forget_records(plain)

@@ -14,6 +14,7 @@ from quotorch._util.checks import check_count
 from quotorch.manifolds import SpecialOrthogonal
 from quotorch.manifolds._linalg import polar_factor
 from quotorch.nn._huggingface.classes import CONV1D, is_a, parts_of_adapters
+from quotorch.nn._huggingface.offloading import with_values
 from quotorch.nn._matching import Match, weights_of
 from quotorch.nn._owned_parameters import own
 from quotorch.nn._rotation_checks import LABEL
@@ -79,7 +80,11 @@ def rotate_outputs(layer: Any, _: Any, output: Tensor) -> Tensor:
     ):
         checks.is_called = True
     axis = 1 - layer.weight.dim() if isinstance(layer, _CONVOLUTIONS) else -1
-    return _turned(output, layer.rotation.to(output.dtype), axis)
+    rotation = layer.rotation
+    if rotation.is_meta:
+        with with_values(layer):
+            rotation = layer.rotation
+    return _turned(output, rotation.to(output), axis)
 
 
 def unfold_on_loading(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import geoopt
 import torch
 from torch import Tensor
 
@@ -47,10 +46,11 @@ class _Average:
         )
         if isinstance(weight, Tensor) and (weight.is_cpu or is_sharded(average)):
             weight = weight.real.item()
-        manifold = self._manifold_of(current)
+        parameter = self._parameter_of(current)
+        manifold = manifold_of(parameter)
         if manifold is None and (average.itemsize >= 4 or is_sharded(average)):
             return average.lerp(current.to(average.dtype), weight)
-        x, y = (whole(point).to(dtype) for point in (average, current))
+        x, y = (whole(point).to(parameter.device, dtype) for point in (average, current))
         # Most updates are below a 16-bit average's resolution, so the unrounded one is kept beside it.
         unrounded = vars(self).setdefault("unrounded", {})
         key = _storage_of(average)
@@ -63,7 +63,7 @@ class _Average:
         write_(result, x.to(average.dtype), ranks_agree=True)
         return result
 
-    def _manifold_of(self, current: Tensor) -> geoopt.Manifold | None:
+    def _parameter_of(self, current: Tensor) -> Tensor:
         """torch goes through the parameters in order, so the search starts after the last one found."""
         rest = vars(self).setdefault("rest", [])
         for is_fresh in (False, True):
@@ -72,8 +72,8 @@ class _Average:
             for place, parameter in enumerate(rest):
                 if _is_same(parameter, current):
                     del rest[: place + 1]
-                    return manifold_of(parameter)
-        return None
+                    return parameter
+        return current  # a buffer
 
 
 def _storage_of(tensor: Tensor) -> tuple[int, int]:

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from quotorch._torch.devices import exact_products
 from quotorch._torch.precision import no_autocast
 
 
 @contextlib.contextmanager
 def seeded(seed: int, *devices: torch.device) -> Iterator[None]:
-    """Seed Python, NumPy, and torch on the CPU and on `devices`; turn autocast off; then undo it all."""
+    """Seed Python, NumPy and torch, also on `devices`, turn autocast and TF32 off, and undo it."""
     with contextlib.ExitStack() as undo:
+        undo.enter_context(exact_products())
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(torch.set_rng_state, torch.get_rng_state())

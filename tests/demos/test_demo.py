@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from quotorch.cli import main
+from quotorch.demos import data, linear
 
 pytestmark = pytest.mark.usefixtures("_offline_in_a_scratch_folder")
 
@@ -52,3 +53,13 @@ def test_mnist_offline_or_damaged_gets_one_line(tmp_path):
         assert (result.exit_code, len(result.output.splitlines())) == (1, 1)
         assert message in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["cut"]
+
+
+def test_the_demo_computes_where_it_is_told_to(device):
+    result = CliRunner().invoke(main, ["demo", "--epochs", "1", "--device", f"{device}:99x"])
+    assert result.exit_code != 0
+    assert "is not available here" in result.output
+    results = linear.compare(
+        data.digits().to(device), linear.Recipe(8, 30, 2, {"stiefel": 0.1}), progress=False
+    )
+    assert results["stiefel"].knn_error < 0.1

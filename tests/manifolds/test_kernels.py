@@ -23,6 +23,7 @@ FRAMES = [
 CASES = [
     *((kernel, one) for kernel in ("CholeskyQR", "BlockedQR", "LapackQR", "BranchFreeQR") for one in FRAMES),
     *((kernel, Quotient()) for kernel in ("CholeskyDamping", "LapackDamping")),
+    *(("UnitVectors", qt.manifolds.Oblique(dim=dim)) for dim in (-1, -2)),
     *(("DoublingProjection", Quotient(metric=metric)) for metric in METRICS),
 ]
 
@@ -30,8 +31,8 @@ CASES = [
 @pytest.mark.parametrize(("name", "manifold"), CASES, ids=lambda one: str(one).replace(" manifold", ""))
 @given(p=st.integers(2, 7), more=st.integers(0, 9), length=st.floats(1e-3, 3), seed=st.integers(0, 99))
 def test_a_kernel_equals_the_formulas(name, manifold, device, dtype, p, more, length, seed):
-    if name.startswith("Lapack") and device.type != "cpu":
-        pytest.skip("LAPACK is for the CPU")
+    if name.startswith(("Lapack", "Unit")) and device.type != "cpu":
+        pytest.skip("this kernel is for the CPU")
     torch.manual_seed(seed)
     shape = (p if isinstance(manifold, SpecialOrthogonal) else p + more, p)
     x = (

@@ -23,6 +23,7 @@ from quotorch.manifolds import (
     Stiefel,
 )
 from quotorch.optim import minimize
+from tests.conftest import needs_cuda
 from tests.helpers import OPTIMIZERS, close, orthonormal
 from tests.nn.tiny_models import manifolds, tiny
 from tests.optim.problems import each_method, point, randn, symmetric
@@ -54,8 +55,22 @@ def test_it_passes_the_checks(manifold, shape, batch, dtype, device):
 @pytest.mark.parametrize(
     "manifold", [Oblique(), GeneralizedStiefel(B + 0.2j * (B.triu(1) - B.tril(-1)))], ids=str
 )
-def test_complex_points_pass_them_too(manifold):
-    assert qt.verify.check_manifold(manifold, (7, 2), dtype=torch.complex128, steps=20)
+def test_complex_points_pass_them_too(manifold, device):
+    assert qt.verify.check_manifold(manifold, (7, 2), dtype=torch.complex128, device=device, steps=20)
+
+
+@each_manifold
+@needs_cuda
+@given(seed=st.integers(0, 99), length=st.floats(1e-3, 1))
+def test_the_formulas_on_a_gpu_equal_those_on_the_cpu(manifold, shape, seed, length):
+    torch.manual_seed(seed)
+    x, y = manifold.random(2, *shape, dtype=torch.float64).data.as_subclass(torch.Tensor)
+    u, manifold = manifold.proju(x, length * randn(*shape)), copy.deepcopy(manifold)
+    given = {"proju": (x, y), "egrad2rgrad": (x, y), "retr": (x, u), "transp": (x, y, u), "inner": (x, u)}
+    for name, arguments in given.items():
+        found = getattr(manifold, name)(*(one.cuda() for one in arguments))
+        assert found.is_cuda
+        close(found, getattr(manifold, name)(*arguments), 1e-9)
 
 
 @pytest.mark.parametrize("kind", ["oblique", "definite"])

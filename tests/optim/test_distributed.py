@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import quotorch as qt
 from tests.helpers import close, drift, model_drift, same_weights, small_batch, small_model
+from tests.nn.tiny_models import auto_class, disturb, outputs, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -125,6 +126,30 @@ def averaged_under_fsdp(rank, _):
     return gathered(average.module)
 
 
+def saved_by_one_rank(rank, folder):
+    """As `Trainer` does. The other rank has gone on, so a collective would fail or hang."""
+    from peft import LoraConfig, get_peft_model
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
+    for name in ("whole", "adapter"):
+        model = scaled_bert()
+        if name == "adapter":
+            model = get_peft_model(
+                model, LoraConfig(target_modules=["query"], modules_to_save=["classifier"])
+            )
+        state = gathered(fully_shard(model, mesh=mesh))
+        if rank == 0:
+            model.save_pretrained(folder / name, state_dict=state)
+    return str(folder)
+
+
+def scaled_bert():
+    model = tiny("bert")
+    model.classifier, model.bert.pooler.dense = (qt.nn.StiefelLinear(8, width, bias=True) for width in (2, 8))
+    return disturb(model, "scale")
+
+
 def batches(*_):
     return list(qt.samplers.ClassBalancedSampler(torch.arange(64) % 8, classes_per_batch=2))
 
@@ -138,6 +163,7 @@ CASES = [
     resumed_under_fsdp,
     initialized_under_fsdp,
     averaged_under_fsdp,
+    saved_by_one_rank,
     batches,
 ]
 
@@ -191,3 +217,13 @@ def test_ranks_get_disjoint_batches_that_cover_the_data(ranks):
 def test_a_sharded_average_keeps_each_weight_as_it_is_constrained_or_plain(ranks):
     state = ranks[1]["averaged_under_fsdp"]
     assert drift(state["8.weight"]) < 1e-12 < 0.1 < drift(state["7.weight"])
+
+
+def test_one_rank_alone_saves_a_sharded_model_or_adapter_with_its_scale(ranks):
+    from peft import PeftModel
+
+    folder, model = ranks[0]["saved_by_one_rank"], scaled_bert()
+    whole = auto_class("bert").from_pretrained(f"{folder}/whole")
+    close(whole.classifier.scale, model.classifier.scale)
+    close(outputs(whole), outputs(model))
+    close(outputs(PeftModel.from_pretrained(whole, f"{folder}/adapter")), outputs(model))

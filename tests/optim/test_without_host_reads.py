@@ -11,12 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import quotorch as qt
+from quotorch._geometry.point import Point
 from quotorch._geometry.steps import step_at
 from quotorch._torch import devices
-from quotorch.manifolds import Quotient, Stiefel
+from quotorch.manifolds import Quotient, Stiefel, _linalg
 from quotorch.manifolds._kernels import cholesky_qr
 from tests.conftest import needs_cuda
 from tests.helpers import METRICS, OPTIMIZERS, QUOTIENTS, close, conditioned, drift, is_quotient, orthonormal
+from tests.manifolds.test_more_manifolds import CASES
 
 STEPPING = [
     *QUOTIENTS,
@@ -24,6 +26,13 @@ STEPPING = [
     pytest.param(Stiefel(retraction="cayley"), id="cayley"),
     pytest.param(qt.manifolds.Grassmann(), id="grassmann"),
 ]
+EVERY = {
+    **{one.id: (one.values[0], (7, 3)) for one in STEPPING},
+    "polar": (Stiefel(retraction="polar"), (7, 3)),
+    "rotations": (qt.manifolds.SpecialOrthogonal(), (2, 4, 4)),
+    **CASES,
+}
+each_manifold = pytest.mark.parametrize(("manifold", "shape"), EVERY.values(), ids=EVERY)
 LABELS = torch.arange(12) // 3
 LOSSES = {
     **{
@@ -41,7 +50,7 @@ LOSSES = {
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     def switch():
-        for module in (devices, cholesky_qr):
+        for module in (devices, cholesky_qr, _linalg):
             monkeypatch.setattr(module, "reads_are_free", lambda _: False)
 
     return switch
@@ -112,6 +121,54 @@ def test_a_fit_of_lower_rank_stays_converged(dtype, as_on_a_gpu):
     assert max(losses[300:]) < 1e-10
 
 
+class NoWaiting(TorchDispatchMode):
+    """Refuses the operations for which the host waits for a GPU."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        words = ("local_scalar", "nonzero", "equal", "svd", "eig", "matrix_exp", "check_errors", "unique")
+        assert not any(word in operation.__name__ for word in words) or arguments[0].is_cpu, operation
+        return operation(*arguments, **options or {})
+
+
+@each_manifold
+@pytest.mark.parametrize("place", ["meta", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("build", [*OPTIMIZERS, pytest.param(torch.optim.AdamW, id="torch's")])
+def test_neither_a_later_step_nor_an_average_waits_for_the_host(manifold, shape, place, build, monkeypatch):
+    monkeypatch.setattr(Point, "is_on_manifold", lambda *_, **__: True)  # the first step's read
+    manifold = copy.deepcopy(manifold)
+    point = geoopt.ManifoldParameter(manifold.random(shape).data.to(place), manifold=manifold)
+    optimizer, average = build([point]), point.detach().clone()
+    point.grad = torch.randn_like(point)
+    optimizer.step()
+    count, update = torch.ones((), device=place), qt.optim.averaging_fn(torch.nn.ParameterList([point]))
+    with NoWaiting():
+        optimizer.step()
+        assert update(average, point.detach(), count).device == point.device
+    with pytest.raises(AssertionError), NoWaiting():
+        torch.linalg.svd(point.detach())
+
+
+@each_manifold
+@pytest.mark.parametrize("weight", [0.001, 0.4])
+def test_an_average_without_waiting_is_the_same(manifold, shape, weight, dtype, as_on_a_gpu):
+    x, y = manifold.random(2, *shape, dtype=dtype).data.as_subclass(torch.Tensor)
+    expected = manifold.blend(x, y, weight)
+    as_on_a_gpu()
+    close(manifold.blend(x, y, weight), expected)
+    if not is_quotient(manifold) and not isinstance(manifold, qt.manifolds.PositiveDefinite):
+        assert manifold.check_point_on_manifold(manifold.blend(x, -x, 0.5))
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.float64, torch.complex128])
+@pytest.mark.parametrize("condition", [1.0, 1e3, 1e12])
+def test_the_polar_factor_without_waiting_is_orthonormal_and_nearest(kind, condition, as_on_a_gpu):
+    as_on_a_gpu()
+    y = (1e9 * conditioned(2, 40, 30, condition=condition)).to(kind) * (1j if kind.is_complex else 1)
+    polar = _linalg.polar_without_waiting(y)
+    assert drift(polar) < 30 * torch.finfo(kind).eps
+    close((polar.conj() * y).real.sum((1, 2)), torch.linalg.svdvals(y).sum(1))
+
+
 class Recording(TorchDispatchMode):
     """Like a CUDA graph, it replays the same operations on the same memory, with no Python between."""
 
@@ -160,7 +217,7 @@ def test_a_huge_step_and_many_small_ones_stay_orthonormal(dtype, length, as_on_a
         assert drift(point) < 30 * torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize("manifold", STEPPING)
+@pytest.mark.parametrize("manifold", STEPPING[2:4])
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -170,9 +227,7 @@ def test_a_huge_step_and_many_small_ones_stay_orthonormal(dtype, length, as_on_a
     ],
 )
 def test_a_step_on_fake_tensors_reads_no_value(manifold, kind, options, monkeypatch):
-    monkeypatch.setattr(
-        type(manifold), "check_point_on_manifold", lambda *_: True
-    )  # the first step's one read
+    monkeypatch.setattr(Point, "is_on_manifold", lambda *_, **__: True)  # the first step's read
     point = geoopt.ManifoldParameter(torch.empty(300, 7, device="meta"), manifold=manifold)
     optimizer = kind([point], **options)
     optimizer.param_groups[0]["lr"] = torch.empty((), device="meta")

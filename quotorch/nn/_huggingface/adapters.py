@@ -6,18 +6,18 @@ from typing import Any
 
 from quotorch._geometry.parameters import has_manifold
 from quotorch._util.files import write_bytes
-from quotorch.nn._huggingface.records import IN_BASE, KEY, Json, outputs_of, record_of
+from quotorch.nn._huggingface.records import IN_BASE, KEY, Json, State, outputs_of, record_of
 from quotorch.nn._matching import Match, weights_of, without_wrappers
 
 ANY_ADAPTER = "{adapter}"  # an adapter may be loaded under another name
 
 
-def write_adapter_record(base: Any, adapter: str, folder: Path) -> None:
+def write_adapter_record(base: Any, adapter: str, folder: Path, state: State) -> None:
     """Add the record to the saved file, because PEFT writes its own `auto_mapping` as it saves."""
     path = folder / "adapter_config.json"
     if not path.exists():
         return
-    config, record = json.loads(path.read_text(encoding="utf-8")), _record_of_adapter(base, adapter)
+    config, record = json.loads(path.read_text(encoding="utf-8")), _record_of_adapter(base, adapter, state)
     mapping = config.get("auto_mapping") or {}
     if record == mapping.pop(KEY, None):
         return
@@ -42,15 +42,19 @@ def _of_base(model: Any, adapters: set[str]) -> list[Match]:
     return [one for one in every if id(one.weight) not in in_adapters and ".original_module." not in one.name]
 
 
-def _record_of_adapter(base: Any, adapter: str) -> Json | None:
+def _record_of_adapter(base: Any, adapter: str, state: State) -> Json | None:
+    def renamed(name: str) -> str:
+        return f"{name}.".replace(f".{adapter}.", f".{ANY_ADAPTER}.")[:-1]
+
     own = [
-        Match(f"{one.name}.".replace(f".{adapter}.", f".{ANY_ADAPTER}.")[:-1], one.owner, one.leaf)
+        Match(renamed(one.name), one.owner, one.leaf)
         for one in weights_of(base)
         if adapter in one.name.split(".")[1:]
     ]
+    state = {renamed(name): value for name, value in (state or {}).items()}
     in_base = _of_base(base, {adapter, *getattr(base, "peft_config", ())})
     folded = {id(one.owner) for one in own if ".modules_to_save." in one.name}
-    if (record := record_of(own + in_base, folded=folded)) is not None:
+    if (record := record_of(own + in_base, folded=folded, state=state)) is not None:
         for one in in_base:
             if (name := without_wrappers(one.name)) in record["weights"]:
                 record["weights"][name] = {IN_BASE: True, "outputs": outputs_of(one)}

@@ -11,7 +11,7 @@ import enum
 import inspect
 import math
 import warnings
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 import geoopt
@@ -24,7 +24,7 @@ from quotorch._geometry.parameters import manifold_of
 from quotorch._geometry.weights import WeightManifold
 from quotorch._torch.internals import parameter_dict
 from quotorch._torch.precision import working_dtype
-from quotorch._torch.sharding import whole, write_
+from quotorch._torch.sharding import is_sharded, whole, write_
 from quotorch.nn._conv import StiefelConv2d
 from quotorch.nn._layer import ManifoldLayer, scale_of
 from quotorch.nn._linear import StiefelLinear
@@ -35,6 +35,7 @@ from quotorch.nn._rotation import add_rotation, check_rotatable, is_rotated
 from quotorch.nn._stock_parts import stock_parts
 
 Json = dict[str, Any]
+State = Mapping[str, Tensor] | None
 
 FORMAT = 1
 KEY = "quotorch"  # of a record, in a config
@@ -44,8 +45,11 @@ _LIBRARIES = {"quotorch": manifolds, "geoopt": geoopt.manifolds}
 _SCALED = {nn.Linear: StiefelLinear, nn.Conv2d: StiefelConv2d}
 
 
-def entry_of(match: Match, *, folded: bool = False) -> Json | None:
-    """What a record says of a weight, or None for a plain one. `folded` tells how its scale is saved."""
+def entry_of(match: Match, *, folded: bool = False, state: State = None) -> Json | None:
+    """What a record says of a weight, or None for a plain one. `folded` tells how its scale is saved.
+
+    The scale is read from the model's `state` if that has it: one rank alone cannot gather a sharded one.
+    """
     layer, layout = match.owner, manifold_of(match.weight)
     if is_rotated(layer):
         return {"rotated": len(layer.get_parameter("rotation"))} if match.leaf == "weight" else None
@@ -57,16 +61,17 @@ def entry_of(match: Match, *, folded: bool = False) -> Json | None:
         "arrangement": layout.arrangement(),
     }
     if match.leaf == "weight" and (scale := scale_of(layer)) is not None:
+        scale = (state or {}).get(match.name.removesuffix("weight") + "scale", scale)
         entry |= {"scale": whole(scale.detach()).tolist(), "folded": folded}
     return entry
 
 
-def record_of(weights: list[Match], *, folded: Container[int] = ()) -> Json | None:
+def record_of(weights: list[Match], *, folded: Container[int] = (), state: State = None) -> Json | None:
     """`folded` has the ids of the layers whose scale is saved within their weight."""
     entries = {
         without_wrappers(one.name): entry
         for one in weights
-        if (entry := entry_of(one, folded=id(one.owner) in folded))
+        if (entry := entry_of(one, folded=id(one.owner) in folded, state=state))
     }
     return {"format": FORMAT, "weights": entries} if entries else None
 
@@ -123,11 +128,11 @@ def apply_entries(model: nn.Module, wanted: list[tuple[Match, Json]]) -> None:
 
 @torch.no_grad()
 def outputs_of(match: Match) -> list[float] | None:
-    """A few outputs of the weight's whole map for one fixed input. None if it is offloaded or quantized."""
+    """A few outputs of the weight's whole map for one fixed input. None if its values are not at hand."""
     parts = {name: one for name, one in parameter_dict(match.owner).items() if one is not None}
-    if not all(one.is_floating_point() and not one.is_meta for one in parts.values()):
+    if any(one.is_meta or is_sharded(one) or not one.is_floating_point() for one in parts.values()):
         return None
-    parts = {name: whole(one).float() for name, one in parts.items()}
+    parts = {name: one.float() for name, one in parts.items()}
     weight = stock_parts(match.owner, parts)["weight"] if match.leaf == "weight" else parts[match.leaf]
     rows = weight.reshape(len(weight), -1)[:: max(1, len(weight) // 16)]
     return (rows * torch.arange(rows.shape[1], device=rows.device).cos()).sum(1).tolist()

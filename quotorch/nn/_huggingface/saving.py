@@ -22,6 +22,7 @@ from torch import nn
 from quotorch.nn._huggingface.adapters import ANY_ADAPTER, check_base_is_frozen, write_adapter_record
 from quotorch.nn._huggingface.classes import PRETRAINED, SENTENCE_MODELS, is_a
 from quotorch.nn._huggingface.folding import fold, fold_for_adapter
+from quotorch.nn._huggingface.offloading import refuse_offloaded
 from quotorch.nn._huggingface.records import KEY, Json, entries_in, record_of
 from quotorch.nn._layer import ManifoldLayer, scale_of
 from quotorch.nn._matching import Match, of_original, weights_of, without_wrappers
@@ -42,13 +43,13 @@ def save_pretrained(original: Any, model: Any, /, save_directory: Any, *more: An
         for path in _scaled_layers_of_class(model):  # they will load their scale themselves
             if isinstance(folded.get(path), ManifoldLayer):
                 del folded[path]
-    adapters = _adapters_saved_instead(model)
+    adapters, given = _adapters_saved_instead(model), options.get("state_dict")
     if folded and not adapters:
-        given = options.get("state_dict")
+        refuse_offloaded(folded.values(), "save")
         state_dict = options["state_dict"] = dict(model.state_dict() if given is None else given)
         for path, layer in folded.items():
             fold(layer, state_dict, path + ".", keep=True)
-    record = record_of(weights_of(model), folded={id(layer) for layer in folded.values()})
+    record = record_of(weights_of(model), folded={id(layer) for layer in folded.values()}, state=given)
     with (
         _in_config(model.config, KEY, record and record | {"prefix": model.base_model_prefix}),
         _adapters_folded(model, options) if adapters else contextlib.nullcontext(),
@@ -56,7 +57,7 @@ def save_pretrained(original: Any, model: Any, /, save_directory: Any, *more: An
         result = original(model, save_directory, *more, **options)
     if options.get("is_main_process", True):
         for adapter in adapters:
-            write_adapter_record(model, adapter, Path(save_directory))
+            write_adapter_record(model, adapter, Path(save_directory), given)
     return result
 
 
@@ -64,12 +65,14 @@ def save_adapters(original: Any, model: Any, /, save_directory: Any, *more: Any,
     """A PEFT model's own `save_pretrained`, with a record for each adapter."""
     more, options = _by_name(original, more, options)
     check_rotations_are_kept(model, [one for one in weights_of(model) if is_rotated(one.owner)], [model])
+    # The keys of its state begin with those of the two modules that PEFT puts around the model.
+    given = {key.split(".", 2)[-1]: value for key, value in (options.get("state_dict") or {}).items()}
     with _adapters_folded(model, options):
         result = original(model, save_directory, *more, **options)
     if options.get("is_main_process", True):
         for adapter in options.get("selected_adapters") or model.peft_config:
             folder = Path(save_directory, "" if adapter == "default" else adapter)
-            write_adapter_record(model.get_base_model(), adapter, folder)
+            write_adapter_record(model.get_base_model(), adapter, folder, given)
     return result
 
 
