@@ -17,12 +17,18 @@ class GraphConsistencyLoss(torch.nn.Module):
     A group's graph is Sᵢⱼ = exp(−‖xᵢ − xⱼ‖² / σ). Add this penalty to a metric loss. The method is the
     subject of patent CN113516141B.
 
+    The patent states the `"matrix"` and `"edges"` forms. The graph's formula is reconstructed, and so is the
+    `"propagated"` form, which is the least certain. The patent's σ and the penalty's weight are unknown. No
+    form is divided by the groups' size, so choose that weight for each form and size. Identical groups give
+    zero, with a gradient of zero.
+
     Args:
-        sigma: σ, which should be near a typical squared distance.
+        sigma: σ, which should be near a typical squared distance. Far below it, every graph is the identity,
+            and the `"matrix"` and `"edges"` forms vanish.
         form: How two graphs S′ and S″ are compared. `"matrix"` is the Frobenius norm of S′ − S″. `"edges"` is
             the weighted sum of |S′ᵢⱼ − S″ᵢⱼ| over the pairs. `"propagated"` is the Frobenius norm of S′X′ −
             S″X″, where X holds a group's embeddings.
-        same_class_weight: The weight of a same-class pair in the `"edges"` form.
+        same_class_weight: The weight of a same-class pair in the `"edges"` form. 0 leaves those pairs out.
         different_class_weight: The weight of a different-class pair in the `"edges"` form.
     """
 

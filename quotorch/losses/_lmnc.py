@@ -12,7 +12,7 @@ class LMNCLoss(torch.nn.Module):
     """The large-margin nearest-centre loss of a few-shot episode (Bao, Huang and Xiang, 2021).
 
     For a query x of class k, it is β·d(x, k) + (1 − β)·Σ [m + d(x, k) − d(x, l)]₊, with the sum over the
-    other classes l.
+    other classes l. The formula is reconstructed from the paper's prose, and the defaults are the paper's.
 
     Args:
         margin: m, how much further than its own class every other class must be from a query.

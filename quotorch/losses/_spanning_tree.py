@@ -18,13 +18,18 @@ class SpanningTreeLoss(torch.nn.Module):
     margin. With no such pair, the loss is a zero that backpropagates.
 
     - In the *graph* term, the positives are the edges of each class's minimum spanning tree in the neat
-    batch, and the negatives are that batch's different-class pairs.
+      batch, and the negatives are that batch's different-class pairs.
     - In the *shuffled* term, the positives join each shuffled sample to its nearest classmate in the neat
-    batch, and the negatives are the different-class pairs across the two batches.
+      batch, and the negatives are the different-class pairs across the two batches.
+
+    Each pair counts once, and negatives count even in a batch with no positive pair. Prim's algorithm grows
+    all the trees at once on the embeddings' device, in one step for each sample of the largest class. On an
+    accelerator, a neat batch of up to 128 takes one step for each of its samples instead, so that the host
+    never waits to read a value.
 
     Args:
         boundary: α, the distance that separates positives from negatives. Set it near a typical distance
-            between your embeddings.
+            between your embeddings. The default is the paper's, for unnormalized 512-wide ones.
         margin: β, how far from the boundary a pair must be.
         terms: `"both"`, or `"graph"` or `"shuffled"` for one term alone.
         positives: The graph term's positives: `"tree"` for the trees' edges, or `"all"` for every same-class

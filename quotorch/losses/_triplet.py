@@ -42,9 +42,9 @@ class TripletLoss(torch.nn.Module):
         margin: How much further from the anchor than the positive a negative must be.
         mining: Which triplets the mean is over. `"semihard"` takes, for each anchor and positive, the closest
             negative that is no closer than the positive, or the furthest if all are closer. `"semihard-all"`
-            takes every triplet whose negative is further than the positive, by less than the margin. `"hard"`
-            takes each anchor's furthest positive and closest negative. `"all"` takes every triplet, satisfied
-            ones included.
+            takes every triplet whose negative is further than the positive, by less than the margin, as
+            pytorch-metric-learning mines. `"hard"` takes each anchor's furthest positive and closest
+            negative. `"all"` takes every triplet, satisfied ones included.
         max_positives: Use at most this many positives for each anchor: the classmates that follow it in the
             batch, wrapping round. In a shuffled batch, that is a random choice.
     """

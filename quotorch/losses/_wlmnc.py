@@ -25,12 +25,16 @@ class WLMNCLoss(torch.nn.Module):
     state. Under `torch.distributed`, every rank must make the same training calls and `refresh` calls, and
     all ranks hold the same state.
 
+    The formula of ω is reconstructed from the paper's prose. The test for convergence and the choice of σ are
+    quotorch's own. `state_dict()` is all tensors, and loads into a fresh loss with the same options.
+
     Args:
         margin: How much further than its own class every other class must be from a query.
         beta: The share of the loss that pulls a query toward its own class.
         distance: d, as a function that gives the table of distances between two sets of embeddings, such as a
             few-shot network's `pairwise`. The default is the prototypical network's distance.
-        sigma: σ. By default, each refresh picks the σ that makes the median weight 0.7.
+        sigma: σ. By default, each refresh picks the σ that makes the median weight 0.7, near the paper's
+            mean.
         refresh_every: After how many episodes the centres are due for a refresh.
         window: Over how many episodes the loss is averaged to test for convergence.
         tolerance: LMNC has converged when a window's mean loss is less than this share below that of the
@@ -125,7 +129,7 @@ class WLMNCLoss(torch.nn.Module):
 
         Args:
             embeddings: Vectors or feature maps of some samples of every training class. Each rank may give
-                all of them, or only its share.
+                all of them, or only its share. The paper takes 20 of each class.
             labels: An integer for each of them.
         """
         rows, labels = checked_batch(embeddings.flatten(1) if embeddings.dim() > 2 else embeddings, labels)

@@ -137,7 +137,8 @@ class _FewShotNetwork(nn.Module):
 class PrototypicalNetwork(_FewShotNetwork):
     """A few-shot classifier that gives each query to the nearest class mean (Snell et al., 2017).
 
-    Its distance d is the squared Euclidean distance, divided by the embeddings' width.
+    Its distance d is the squared Euclidean distance, divided by the embeddings' width. That is reconstructed
+    from the prose of Bao, Huang and Xiang (2021), whose margin is in these units.
 
     Args:
         encoder: Any module that turns a batch of samples into embeddings.
@@ -174,7 +175,12 @@ class PrototypicalNetwork(_FewShotNetwork):
 class RelationNetwork(_FewShotNetwork):
     """A few-shot classifier that learns how to compare a query with a class mean (Sung et al., 2018).
 
-    A learned module scores each pair with r from 0 to 1, and the distance is d = 1 − r.
+    A learned module scores each pair with r from 0 to 1, and the distance is d = 1 − r. It is not symmetric.
+
+    The module for vectors is quotorch's own. For a class mean c and a query q, a perceptron sees c, q, c·q
+    and (c − q)², entry by entry and scaled by the pair's size. A learned multiple of the squared distance is
+    subtracted from its score, so it acts as a metric from the start. The score changes when the embeddings
+    are rotated, and a quotient head cannot learn such a rotation.
 
     Args:
         encoder: Any module that turns a batch of samples into embeddings.

@@ -49,6 +49,10 @@ def check_gradient(
     The error of that prediction must fall with the square of the step's length. Prefer float64: in float32,
     rounding or a kink often leaves the check undecided.
 
+    The error is f(retr(x, tu)) − f(x) − t·g(grad f, u), along the gradient and along a random direction.
+    Central differences must confirm those two derivatives, to 1 % and 5 %. They also decide where a kink or a
+    jump bends the slope. Each weight costs up to about 200 forward passes.
+
     Args:
         subject: A model, or a tensor.
         loss: A function of the subject that returns its loss on one fixed batch.

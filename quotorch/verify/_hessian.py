@@ -38,6 +38,10 @@ def check_hessian(
     With the Hessian's term, the error of the predicted loss must fall with the cube of the step's length. The
     Hessian must also be symmetric.
 
+    For y = retr(x, tu), that error is f(y) − f(x) − ⟨df, y − x⟩ − t²/2·⟨Hess f[u], u⟩, so the test holds for
+    a retraction of first order too. A kink near the point fails it. Where the metric is not the dot product,
+    the product differs from the Riemannian Hessian by a multiple of the gradient.
+
     Args:
         subject: A model, or a tensor.
         loss: A function of the subject that returns its loss on one fixed batch.

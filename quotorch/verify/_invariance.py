@@ -33,6 +33,11 @@ def check_invariance(
 
     If it does, that layer can be put on the quotient.
 
+    The weight L is replaced by LR, and any bias is left as it is. The *rotation* and *reflection* rows need
+    the loss to stay the same, relative to its size or to what other changes of L do to it. The *vertical
+    gradient* row needs Lᵀ∇ to be symmetric, so that the projection discards none of the gradient. A layer
+    that widens gets a failed *shape* row.
+
     Args:
         subject: A model, or a tensor L of shape (..., n, p), which is compared with LR for orthogonal R.
         loss: A function of the subject that returns its loss on one fixed batch.

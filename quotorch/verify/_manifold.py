@@ -38,6 +38,49 @@ def check_manifold(
 ) -> Report:
     """Check that a manifold's methods make one consistent geometry.
 
+    A row is the worst of up to three points: a drawn one, one a step away, and its negative. The slow rows
+    (projection rank, drift and rank loss) use only the last. Below, P is `proju` and g is `inner`.
+
+    - *membership*: the point is on the manifold, and `projx` brings a disturbed one back.
+    - *tangency*: Pu is tangent.
+    - *metric symmetry*: g(u, v) = g(v, u), and `inner(x, u)` is g(u, u).
+    - *metric positivity*: g is positive on a Krylov space of up to 8 dimensions. The residual is its
+      condition number.
+    - *component inner*, *second moment*: each broadcasts against u, is quadratic, and is positive where u is
+      not zero.
+    - *projection idempotent*: PPu = Pu.
+    - *projection self-adjoint*: ⟨Pu, v⟩ = ⟨u, Pv⟩, in g or in the dot product.
+    - *projection rank*: P's rank is that of `projx`'s derivative, less the dimension of the group's orbits.
+    - *gradient*: `egrad2rgrad(x, ∇)` is tangent, and its g-product with a tangent u is ⟨∇, u⟩.
+    - *retraction membership*, *at zero*: `retr` ends on the manifold, and `retr(x, 0)` is x.
+    - *retraction first order*: ‖`retr(x, tu)` − x − tu‖ falls as t².
+    - *retraction second order*: its tangent part falls as t³. This needs g to be the dot product.
+    - *transport tangency*, *at zero*, *linearity*, *continuity*: for each of `transp`, `transp_follow_retr`
+      and `retr_transp` that exists. Each must tend to the identity as the step shrinks, without a jump.
+    - *drift*: a walk by `retr` alone stays on the manifold, and never jumps.
+    - *geodesics*: those of `expmap`, `logmap` and `dist` that exist agree with `retr` and `inner` over a
+      short step, and with each other over a long one. The residual is a multiple of what is allowed.
+    - *damped gradient*: on quotorch's quotient, a step's direction solves g(v, w) + η⟨v, w⟩ = ⟨∇, w⟩ for
+      every w, with η zero or the gradient's length.
+    - *kernel*: the kernel that a step would run at this shape, dtype and device gives the methods' gradient,
+      retraction and transport, in both memory layouts. The mixed one may be off by 2 % of a step.
+    - *rank loss*: on a quotient whose points can lose rank, over 50 steps from near a best point of half the
+      rank, the cost under each optimizer stays below 1e-4, or below ten times that under `torch.optim`. A
+      step along the exact gradient fails it.
+    - *group invariance*: `inner`, `proju`, `egrad2rgrad`, `retr` and `transp` commute with the group.
+    - *horizontal vs vertical*: Pu is g-orthogonal to the orbits. P removes their directions, and
+      `proj_vertical` keeps them.
+
+    The residual of "on the manifold" is the larger of two numbers: how far `projx` moves the point, and the
+    least tolerance, down to the dtype's ε, at which `check_point_on_manifold` accepts it. "Tangent" is
+    measured likewise.
+
+    Ranks are counted for points of up to 1,024 entries. Above that, power iteration looks for a direction,
+    outside the orbits, that only one of P and `projx`'s derivative keeps. `dimension` is then compared with
+    P's trace, which is exact up to 8,192 entries. Beyond that it is an estimate, so a quotient needs `group`
+    too. At an ill-conditioned point in float32, the finite differences of `projx` can cross the manifold's
+    edge. Then use float64, or another `point`.
+
     Args:
         manifold: An instance of any geoopt manifold.
         shape: The shape of the points to check at.
@@ -53,7 +96,8 @@ def check_manifold(
         group: The group that a quotient divides by. `"orthogonal"` is x ↦ xR, and `"auto"` chooses that if
             the manifold has a `proj_vertical`. For another group, give a function `group(x, t)` that applies
             to x a random element at a distance of about t from the identity. It must be linear in x and
-            smooth in t.
+            smooth in t, and keep x's dtype. Its random draws are repeated where the same element is needed
+            twice.
         order: The order of the retraction. With 2, the second order is checked too.
         steps: The length of the random walk that measures drift from the manifold.
         tolerance: The largest residual that passes. The default is 1e-4 in float32 and 1e-9 in float64.

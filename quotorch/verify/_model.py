@@ -28,7 +28,8 @@ def check_model(model: torch.nn.Module, *, tolerance: float | None = None) -> Re
     Args:
         model: Any module.
         tolerance: The largest distance that passes. The default is 1e-4 in float32, 1e-9 in float64, and
-            twice the dtype's ε for a 16-bit weight.
+            twice the dtype's ε for a 16-bit weight. A float32 weight that was converted by `.double()` keeps
+            float32's. The manifold's own test must accept the weight too, at this tolerance.
 
     Returns:
         A report with each weight's relative distance ‖w − projx(w)‖ / ‖w‖ from its manifold.
