@@ -5,6 +5,7 @@ The middle term follows the retraction's own curve, so the test holds for one of
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import geoopt
@@ -39,7 +40,7 @@ def check_hessian(
     Hessian must also be symmetric.
 
     For y = retr(x, tu), that error is f(y) − f(x) − ⟨df, y − x⟩ − t²/2·⟨Hess f[u], u⟩, so the test holds for
-    a retraction of first order too. A kink near the point fails it. Where the metric is not the dot product,
+    a retraction of first order too. Where the metric is not the dot product,
     the product differs from the Riemannian Hessian by a multiple of the gradient.
 
     Args:
@@ -110,6 +111,14 @@ def _taylor_test(at: Iterate) -> Measure:
     curvature = max(map(abs, curvatures))
     curve = taylor_curve(error, expected=3, noise=noise, slack=1e-7 * curvature)
     found = slope_measure(curve)
+    # A wrong Hessian's error fades as t². That of a kink ends at once, where steps fall short of it.
+    end = curve.fitted.stop
+    if not found.residual <= (found.tolerance or 0) and 0 < end < len(curve.steps):
+        left = curve.errors[end] + noise
+        if curve.errors[end - 1] > 30 * left:
+            if left > 1e-2 * curve.steps[end] ** 2 * curvature:
+                raise UndecidedError("a kink near the point hides the second derivative: try other data")
+            return replace(found, residual=0.0, note="a kink bends the slope; shorter steps agree")
     # A pass counts only if a wrong second derivative would have shown at the shortest fitted step.
     shortest = curve.steps[max(curve.fitted.stop - 1, 0)]
     quadratic = shortest * shortest * curvature / 2

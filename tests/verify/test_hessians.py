@@ -4,6 +4,7 @@ import geoopt
 import pytest
 import torch
 
+import quotorch as qt
 from quotorch.manifolds import Stiefel
 from quotorch.manifolds._kernels import CholeskyQR
 from quotorch.verify import check_gradient, check_hessian
@@ -129,3 +130,13 @@ def test_a_hessian_without_the_manifolds_curvature_is_caught(monkeypatch):
     row = check_hessian(Stiefel().random(6, 3, dtype=torch.float64), quartic(symmetric(6)))["x: slope"]
     assert row.verdict == "failed"
     assert row.curve.slope == pytest.approx(2, abs=0.1)
+
+
+@pytest.mark.parametrize("seed", range(1, 4))
+def test_a_kink_near_the_point_fails_no_right_hessian(seed):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(qt.nn.StiefelLinear(20, 32), torch.nn.ReLU(), torch.nn.Linear(32, 5)).double()
+    x, labels = torch.randn(256, 20).double(), torch.randint(5, (256,))
+    report = qt.verify.check_hessian(model, lambda model: torch.nn.functional.cross_entropy(model(x), labels))
+    assert "kink" in str(report) or report.passed
+    assert "failed" not in str(report)
