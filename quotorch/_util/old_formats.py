@@ -33,7 +33,8 @@ INSTANCE_WRAPPERS = {
 # The attributes that a class's oldest pickles lack, with the values that give their behaviour.
 _ADDED_ATTRIBUTES: dict[str, dict[str, Any]] = {
     "Embedder": {"text": None, "_columns": (), "_feature_range": None},
-    "MetricLearner": {"keep_extremes": False, "_feature_range": None},
+    "Head": {"constant": False},
+    "MetricLearner": {"keep_extremes": False, "_feature_range": None, "_unit_inputs": False},
     "Orthonormal": {"precision": "full"},
     "WeightManifold": {"flipped": False, "batched": False},
 }

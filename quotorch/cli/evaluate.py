@@ -59,6 +59,12 @@ _LISTED = 5  # the JSON and the report have more
     "--queries", type=COUNT, metavar="N", help="Queries of each class in an episode.  [default: up to 5]"
 )
 @click.option("--episodes", type=_SEVERAL, metavar="N", help="How many episodes to draw.  [default: 2000]")
+@click.option(
+    "--group-column",
+    metavar="NAME",
+    help="The column that says what each sample came from, such as its speaker. A query never finds its own "
+    "group.  [default: the run's, if the data has it]",
+)
 @shared.reading_options
 @shared.machine_options
 @shared.json_option
@@ -76,7 +82,9 @@ def evaluate(run: Path, data: Path, ks: tuple[int, ...], as_json: bool, quiet: b
         name: value for name in ("ways", "shots", "queries", "episodes") if (value := options.pop(name))
     }
     if episode:
-        given = {flag(name): options.pop(name) for name in ("gallery", "gallery_labels", "report")}
+        given = {
+            flag(name): options.pop(name) for name in ("gallery", "gallery_labels", "report", "group_column")
+        }
         for option in filter(None, ["-k" if ks else None, *filter(given.get, given)]):
             raise UserError(
                 f"{option} has no effect on few-shot episodes: drop it, or drop --ways and --shots"

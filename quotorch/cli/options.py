@@ -20,7 +20,9 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
 MACHINE_OPTIONS = ("device", "precision", "workers")
-_COLUMN_OPTIONS = [name for name in OPTIONS if name.endswith(("_column", "_columns"))]
+_COLUMN_OPTIONS = [
+    name for name in OPTIONS if name.endswith(("_column", "_columns")) and name != "group_column"
+]
 # Those that are not read too, so that they are refused and not taken for sentences.
 _DATA_FILE = re.compile(
     r"\.([ct]sv|tab|txt|parquet|pq|np[yz]|(nd)?jsonl?|xlsx?|arrow|feather|pkl|h5|gz|zip)$"

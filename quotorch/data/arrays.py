@@ -17,10 +17,26 @@ _FEATURES = ("features", "embeddings", "x", "data", "arr_0")
 _LABELS = ("labels", "y", "targets", "target", "arr_1")
 
 
-def read_arrays(path: Path, labelled: bool, *, with_ids: bool = False) -> Samples:
-    features, labels, names, groups, ids = _load(
-        path, _FEATURES, _LABELS, ("paths",), ("groups",), ("ids", "id") if with_ids else ()
+def read_arrays(
+    path: Path,
+    labelled: bool,
+    *,
+    with_ids: bool = False,
+    group: str | None = None,
+    usual_group: str | None = None,
+) -> Samples:
+    """`group` names an array of groups that the file must have, and `usual_group` one that it may have."""
+    features, labels, names, groups, ids, named_groups = _load(
+        path,
+        _FEATURES,
+        _LABELS,
+        ("paths",),
+        ("groups",),
+        ("ids", "id") if with_ids else (),
+        ((group or usual_group or "").lower(),),
     )
+    if group is not None and named_groups is None:
+        raise UserError(f"{path} has no array {group!r} for --group-column")
     if features is None or (labels is None and labelled):
         raise UserError(f"{path} lacks an array: save it as np.savez(file, features=..., labels=...)")
     rows = as_features(features, path)
@@ -28,12 +44,13 @@ def read_arrays(path: Path, labelled: bool, *, with_ids: bool = False) -> Sample
     def texts(values: np.ndarray | None, what: str) -> list[str] | None:
         return None if values is None else as_texts(values, len(rows), f"{what} in {path}")
 
+    notes = {"id": texts(ids, "ids"), "group": texts(named_groups, "groups")}
     return Samples(
         texts(names, "paths") or [f"row {row}" for row in range(len(rows))],
         texts(labels, "labels") or [""] * len(rows),
         rows,
         texts(groups, "groups"),
-        notes={"id": own} if (own := texts(ids, "ids")) else {},
+        notes={role: column for role, column in notes.items() if column},
     )
 
 

@@ -87,11 +87,15 @@ def choose_columns(head: Head, given: Columns, before: Columns, *, labelled: boo
     if not given.inputs() and before.inputs():
         missing = [name for name in before.inputs() if not head.places(name)]
         if not missing:
-            given = replace(before, label=given.label, id=given.id)
+            given = replace(before, label=given.label, id=given.id, group=given.group)
         elif len(missing) < len(before.inputs()):
             raise UserError(f"{head.path} lacks columns that the run was trained on: {some_of(missing)}")
     if given.id is None and before.id is not None and head.places(before.id):
         given = replace(given, id=before.id)
+    if given.group is None and labelled and before.group is not None and head.places(before.group):
+        given = replace(given, group=before.group)
+    group = given.group and head.names[head.find(given.group, "--group-column")]
+    given = replace(given, group=group)
     if given.label is None and before.label is not None and head.places(before.label):
         given = replace(given, label=before.label)
     chosen = _named_inputs(head, given)
@@ -99,7 +103,7 @@ def choose_columns(head: Head, given: Columns, before: Columns, *, labelled: boo
         chosen = Columns(path=_guessed_path(head))
     label = choose_label(
         head,
-        replace(chosen, label=given.label, id=given.id),
+        replace(chosen, label=given.label, id=given.id, group=group),
         labelled=labelled,
         inputs_known=bool(chosen.path),
     )
@@ -109,7 +113,11 @@ def choose_columns(head: Head, given: Columns, before: Columns, *, labelled: boo
         )
     if not chosen.inputs():
         chosen = _guessed_inputs(head, [place for place in _free(head, given) if place != label], before)
-    return replace(chosen, label=None if label is None else head.names[label])
+    if group is not None and group in (*chosen.inputs(), label is not None and head.names[label]):
+        raise UserError(
+            f"the column {group!r} of {head.path} can't be the group and also the label or an input"
+        )
+    return replace(chosen, label=None if label is None else head.names[label], group=group)
 
 
 def choose_label(head: Head, known: Columns, *, labelled: bool, inputs_known: bool) -> int | None:
@@ -155,6 +163,8 @@ def note_columns(head: Head, taken: Columns, id_column: str | None, usual_ids: s
     names = {taken.label, *taken.inputs()}
     places = {key_of(name): place for place, name in enumerate(head.names) if name not in names}
     found = {role: places[role] for role in ("split", *ROLE_HEADERS) if role in places}
+    if taken.group is not None:
+        found["group"] = head.find(taken.group, "--group-column")
     for place in places.values():  # such as `subset`
         cells = head.cells[place]
         are_parts = all(len(cell.split()) == 1 and PART_WORD.search(cell) for cell in cells)
@@ -174,7 +184,8 @@ def note_columns(head: Head, taken: Columns, id_column: str | None, usual_ids: s
 
 
 def _free(head: Head, known: Columns) -> list[int]:
-    taken = {*known.inputs(), known.id and head.names[head.find(known.id, "--id-column")]}
+    named = ((known.id, "--id-column"), (known.group, "--group-column"))
+    taken = {*known.inputs(), *(head.names[head.find(name, option)] for name, option in named if name)}
     return [place for place, name in enumerate(head.names) if name not in taken and any(head.cells[place])]
 
 
@@ -208,7 +219,7 @@ def _named_inputs(head: Head, given: Columns) -> Columns:
             name
             for place, name in enumerate(head.names if "*" in pattern else [])
             if re.fullmatch(starred, name)
-            and name not in ("", given.label, given.id)
+            and name not in ("", given.label, given.id, given.group)
             and (given.label or not _sounds_like_a_label(head, place))
         ]
         names += matching or [head.names[head.find(pattern, "--feature-columns")]]
@@ -216,7 +227,7 @@ def _named_inputs(head: Head, given: Columns) -> Columns:
 
 
 def _guessed_inputs(head: Head, free: list[int], before: Columns) -> Columns:
-    split = note_columns(head, before, None, None).get("split")
+    split = note_columns(head, replace(before, group=None), None, None).get("split")
     usable = [
         place
         for place in free

@@ -28,20 +28,24 @@ class Frame:
         if not given.inputs() and not any(map(head.places, before.inputs())):
             usual_label = "label" if head.places("label") else None
             usual_ids = next((name for name in (before.id, *ID_HEADERS) if name and head.places(name)), None)
-            label, ids = (
+            label, ids, group = (
                 name and self._names[head.find(name, option)]
                 for name, option in (
                     (given.label or usual_label, "label_column"),
                     (given.id or usual_ids, "id_column"),
+                    (given.group, "group_column"),
                 )
             )
-            self.columns = Columns(label=label, id=ids)
-            self._inputs = [at for at, name in enumerate(self._names) if name not in (label, ids)]
+            self.columns = Columns(label=label, id=ids, group=group)
+            self._inputs = [at for at, name in enumerate(self._names) if name not in (label, ids, group)]
             return
         for place, name in enumerate(self._names):
             is_feature = name in before.features and not given.inputs()
             head.cells[place] += [] if is_feature else map(as_text, self._column(place)[:HEAD_ROWS].tolist())
-        chosen = choose_columns(head, given, before, labelled=False)
+        usual_group = before.group if before.group and head.places(before.group) else None
+        chosen = choose_columns(
+            head, replace(given, group=given.group or usual_group), before, labelled=False
+        )
         at = note_columns(head, chosen, given.id, before.id).get("id")
         self.columns = replace(chosen, id=None if at is None else self._names[at])
         self._inputs = [head.find(name, "the run") for name in chosen.inputs()]

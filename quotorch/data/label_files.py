@@ -45,7 +45,9 @@ def _from_table(sheet: Sheet, samples: Samples, columns: Columns, usual_ids: str
     head = sheet.head
     label = choose_label(head, columns, labelled=True, inputs_known=True)
     assert label is not None
-    places = note_columns(head, Columns(label=head.names[label]), columns.id, usual_ids) | {"label": label}
+    places = note_columns(
+        head, Columns(label=head.names[label], group=columns.group), columns.id, usual_ids
+    ) | {"label": label}
     rows = [cells for _, cells in sheet.rows(list(places.values()))]
     notes = {role: [tidy(as_text(cells[at])) for cells in rows] for at, role in enumerate(places)}
     id_column = head.names[places["id"]] if "id" in places else None

@@ -15,13 +15,20 @@ from quotorch.data.frames import Frame, column_names
 from quotorch.data.samples import GUESSED, Columns, Samples, is_image_name, tidy
 
 
-def samples_in_memory(pair: tuple[Any, ...], *, is_text: bool = False, exact_labels: bool = False) -> Samples:
+def samples_in_memory(
+    pair: tuple[Any, ...], *, group: str | None = None, is_text: bool = False, exact_labels: bool = False
+) -> Samples:
     """X is rows of numbers, or a list of texts or of image files. y has a label for each."""
     if len(pair) != 2:
         raise UserError(f"data is a tuple of {len(pair)}: give (X, y), or a path")
-    samples = samples_in_order(*pair, labelled=True, is_text=is_text, exact_labels=exact_labels)
-    is_images = samples.kind == "images"
-    return Samples.of_images(zip(samples.names, samples.labels, strict=True)) if is_images else samples
+    if group is not None and not column_names(pair[0]):
+        raise UserError("group_column names a column of X: give a data frame that has it")
+    samples = samples_in_order(
+        *pair, labelled=True, is_text=is_text, given=Columns(group=group), exact_labels=exact_labels
+    ).for_training()
+    if samples.kind == "images":
+        return Samples.of_images(zip(samples.names, samples.labels, strict=True), samples.notes)
+    return samples
 
 
 def samples_in_order(
@@ -36,10 +43,11 @@ def samples_in_order(
     exact_labels: bool = False,
 ) -> Samples:
     """With `is_text`, no string is taken for a file. `given` and `before` name a data frame's columns."""
-    names, id_column = column_names(inputs), None
+    names, id_column, groups = column_names(inputs), None, None
     if names:
         frame = Frame(inputs, given, before)
         inputs, names = frame.inputs(), frame.input_names()
+        groups = frame.texts(frame.columns.group) if labelled else None
         y = frame.texts(frame.columns.label) if y is None else y
         if ids is None:
             ids, id_column = frame.texts(frame.columns.id), frame.columns.id
@@ -58,6 +66,8 @@ def samples_in_order(
         samples = replace(samples, notes={"id": _as_names(ids, len(x), "id", "ids")}, id_column=id_column)
     elif samples.kind == "images":
         samples = replace(samples, notes={"id": [tidy(name) for name in samples.names]})
+    if groups is not None:
+        samples = replace(samples, notes={**samples.notes, "group": groups})
     return samples.checked("the data", labelled=labelled, exact_labels=exact_labels)
 
 

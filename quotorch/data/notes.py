@@ -1,6 +1,7 @@
 """What data may say of each sample beside its label. `Samples.notes` holds it as text, under these names.
 
 id: the user's own id, or an image's relative path.
+group: what it came from, such as a speaker, if a column was named for that.
 row: its place in its table, from 0.
 split: the part of divided data that it is in.
 isquery, isgallery: its roles in a table of open-metric-learning.

@@ -43,12 +43,15 @@ def read_samples(
         return read_table(
             path, split, labelled, columns, before, with_notes=with_notes, exact_labels=exact_labels
         )
-    if columns.inputs() if labels else columns.names():
+    unusable = replace(columns, group=None) if suffix == ".npz" else columns  # an array may hold the groups
+    if unusable.inputs() if labels else unusable.names():
         raise UserError(f"{path} is no table, so it has no columns to name: drop the option")
     if path.is_dir():
         samples = read_published(path, split) or read_folder(path, split, labelled, exact_labels=exact_labels)
     elif suffix == ".npz":
-        samples = read_arrays(path, labelled, with_ids=with_notes)
+        samples = read_arrays(
+            path, labelled, with_ids=with_notes, group=columns.group, usual_group=before.group
+        )
     elif suffix == ".npy":
         samples = read_npy(path, labels and labels.expanduser(), split, labelled, columns, before.id)
     elif is_image_name(path.name) and not labelled:
@@ -58,7 +61,7 @@ def read_samples(
             f"cannot read {path}: give a folder of class folders, a .csv, .parquet, .npz or .npy or, as a "
             "query, a JPEG or PNG"
         )
-    samples = samples if with_notes else replace(samples, notes={})
+    samples = samples if with_notes else samples.for_training()
     return samples.checked(labels or path, labelled=labelled, exact_labels=exact_labels)
 
 

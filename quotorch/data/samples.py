@@ -57,6 +57,7 @@ class Columns:
     embedding: str | None = None
     features: tuple[str, ...] = ()
     id: str | None = None
+    group: str | None = None
 
     @classmethod
     def named_in(cls, settings: Mapping[str, Any]) -> "Columns":
@@ -72,14 +73,16 @@ class Columns:
             raise UserError(
                 "give only one of --text-column, --embedding-column, --feature-columns and --path-column"
             )
-        return cls(label, path, text, embedding, features, settings.get("id_column"))
+        return cls(
+            label, path, text, embedding, features, settings.get("id_column"), settings.get("group_column")
+        )
 
     def inputs(self) -> list[str]:
         """The columns that hold the samples, or their files."""
         return [name for name in (self.path, self.text, self.embedding, *self.features) if name is not None]
 
     def names(self) -> list[str]:
-        return list(filter(None, (self.label, *self.inputs(), self.id)))
+        return list(filter(None, (self.label, *self.inputs(), self.id, self.group)))
 
 
 GUESSED = Columns()
@@ -136,8 +139,24 @@ class Samples:
             return self.names[row] if self.kind == "images" else f"{source}, row {row}"
 
         labels = checked_labels(self.labels, where, required=labelled, exact=exact_labels)
-        ids = {"id": checked_names(self.notes["id"], "id", where)} if "id" in self.notes else {}
-        return replace(self, labels=labels, notes={**self.notes, **ids})
+        names = {
+            role: checked_names(self.notes[role], role, where)
+            for role in ("id", "group")
+            if role in self.notes
+        }
+        return replace(self, labels=labels, notes={**self.notes, **names})
+
+    def for_training(self) -> "Samples":
+        """Without the notes that training has no use for."""
+        return replace(self, notes={role: column for role, column in self.notes.items() if role == "group"})
+
+    def group_numbers(self) -> Tensor | None:
+        groups = self.notes.get("group")
+        if groups is not None and "" in groups:
+            raise UserError(
+                f"{self.names[groups.index('')][:80]} has no group: give it one, or a name of its own"
+            )
+        return None if groups is None else encode_labels(groups)[1][0]
 
     def without_features(self) -> "Samples":
         """For work on the labels alone, in which `take` would copy the features for nothing."""
@@ -153,9 +172,23 @@ class Samples:
         codes = self.codes()
         return self.take((codes.bincount()[codes] > 1).nonzero()[:, 0])
 
+    def digests(self) -> Tensor:
+        """A number for each sample's content, by which it is known again in other data."""
+        contents: Iterable[bytes]
+        if self.features is not None:
+            contents = (row.tobytes() for row in self.features.numpy())
+        elif self.is_text:
+            contents = (text.encode(errors="surrogatepass") for text in self.names)
+        else:
+            contents = (Path(path).read_bytes() for path in self.names)
+        numbers = [int.from_bytes(hashlib.sha256(one).digest()[:7], "big") for one in contents]
+        return torch.tensor(numbers, dtype=torch.long)
+
     def fingerprint(self) -> str:
         """A digest that changes when the samples do, but not when their folder is moved."""
-        digest = hashlib.sha256(json.dumps(self.labels + (self.groups or [])).encode())
+        digest = hashlib.sha256(
+            json.dumps(self.labels + (self.groups or []) + self.notes.get("group", [])).encode()
+        )
         if self.is_text:
             digest.update(json.dumps(self.names).encode())
         elif self.features is None:

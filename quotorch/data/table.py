@@ -48,7 +48,7 @@ def read_table(
     part = None
     if split != "all" and "split" in noted:  # the other parts may lack their labels or their files
         part = part_named({key_of(as_text(cell)) for _, (cell,) in sheet.rows([noted["split"]])}, split, path)
-    beside = {role: at for role, at in noted.items() if with_notes or role == "split"}
+    beside = {role: at for role, at in noted.items() if with_notes or role in ("split", "group")}
     if columns.label is not None:
         beside["label"] = sheet.head.find(columns.label, "--label-column")
     rows = _read(sheet, columns, beside, part, check_row)
@@ -59,6 +59,8 @@ def read_table(
     notes, id_column = rows.notes, sheet.head.names[beside["id"]] if "id" in beside else None
     labels = notes.pop("label", [""] * len(rows.inputs))
     labels = checked_labels(labels, where, required=labelled, exact=exact_labels)
+    if "group" in notes:
+        notes["group"] = checked_names(notes["group"], "group", where)
     if id_column is not None:
         notes["id"] = checked_names(notes["id"], "id", where)
         is_guess = not (given.id or before.id or key_of(id_column) in ID_HEADERS)
@@ -74,7 +76,8 @@ def read_table(
         samples = Samples(names, labels, torch.from_numpy(np.stack(rows.inputs)), notes=notes)
         if labelled and columns.features and not given.features and not before.features:
             _refuse_copies_of_the_label(samples, columns, path)
-    return replace(samples, columns=columns, id_column=id_column, notes=samples.notes if with_notes else {})
+    samples = replace(samples, columns=columns, id_column=id_column)
+    return samples if with_notes else samples.for_training()
 
 
 def _read(

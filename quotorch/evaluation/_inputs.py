@@ -1,8 +1,12 @@
 """Embeddings and labels, checked once before any score."""
 
+import contextlib
+import math
 import warnings
+from collections.abc import Callable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from quotorch._torch.precision import off_mps, working_dtype
@@ -12,6 +16,11 @@ from quotorch._util.labels import Labels, encode_labels
 Embeddings = Tensor | np.ndarray
 
 
+def cpu_by_default() -> contextlib.AbstractContextManager[object]:
+    """Labels and row numbers are made on the CPU, whatever `torch.set_default_device` was given."""
+    return contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+
+
 def warn_of_one_class(labels: Labels, gallery_labels: Labels | None = None) -> None:
     if len(encode_labels(labels if gallery_labels is None else gallery_labels)[0]) == 1:
         warnings.warn(
@@ -19,11 +28,11 @@ def warn_of_one_class(labels: Labels, gallery_labels: Labels | None = None) -> N
         )
 
 
-def checked_embeddings(embeddings: Embeddings, codes: Tensor, name: str) -> Tensor:
+def checked_embeddings(embeddings: Embeddings, codes: Tensor | None, name: str) -> Tensor:
     embeddings = as_tensor(embeddings)
     if embeddings.dim() != 2 or embeddings.numel() == 0:
         raise ValueError(f"`{name}` has shape {tuple(embeddings.shape)}: give a non-empty (n, width) array")
-    if len(embeddings) != len(codes):
+    if codes is not None and len(embeddings) != len(codes):
         raise ValueError(f"`{name}` has {len(embeddings)} rows for {len(codes)} labels: give one label a row")
     x = off_mps(embeddings.detach())  # ties are settled in float64
     x = x.to(working_dtype(x.dtype)) if x.is_floating_point() else x.double()
@@ -34,3 +43,12 @@ def checked_embeddings(embeddings: Embeddings, codes: Tensor, name: str) -> Tens
             "non-finite embeddings cannot be ranked, and usually mean that training diverged"
         )
     return x
+
+
+def centring_of(x: Tensor) -> Callable[[Tensor], Tensor]:
+    """A shift and a scaling that keep all rankings, and after which products of such rows lose few digits."""
+    some = x[:: math.ceil(len(x) / 256)]
+    center = some.sort(0).values[len(some) // 2]
+    largest = float((some - center).abs().max()) or float(center.abs().max())
+    scale = 2.0 ** -max(math.frexp(largest)[1], -120)
+    return lambda rows: (rows - center).to(x.dtype).mul_(scale)

@@ -50,7 +50,11 @@ class ExactSearch:
         size, width = self.gallery.shape
         count = min(count, size)
         run = min(_LONGEST_RUN, max(1, math.isqrt(size // (count * width))))
-        distances, rows = torch.empty(len(queries), count).double(), torch.empty(len(queries), count).long()
+        distances = queries.new_empty(len(queries), count, dtype=torch.float64)
+        rows, offsets = (
+            torch.empty_like(distances, dtype=torch.long),
+            torch.arange(run, device=queries.device),
+        )
         with (
             no_autocast(queries.device),
             Bar(total=len(queries), desc="searching", unit="query", disable=not progress, delay=1) as bar,
@@ -59,7 +63,7 @@ class ExactSearch:
                 runs = self._best_runs(queries[some], count + _SPARE_RUNS, run, _part(apart, some), beyond)
                 step = max(1, _BLOCK_SCORES // (runs.shape[1] * run * width))
                 for few, their_runs in zip(some.split(step), runs.split(step), strict=True):
-                    candidates = (their_runs.sort().values[:, :, None] * run + torch.arange(run)).flatten(1)
+                    candidates = (their_runs.sort().values[:, :, None] * run + offsets).flatten(1)
                     exact = self._distances(queries[few], candidates, _part(apart, few))
                     values, places = exact.masked_fill_(exact < beyond, torch.inf).sort(stable=True)
                     distances[few] = values[:, :count]
@@ -73,7 +77,7 @@ class ExactSearch:
         block = max(1, _BLOCK_SCORES // (asked * run)) * run
         stretch = max(1, _KEPT_SCORES * run // (asked * block)) * block
         buffer = queries.new_empty(min(block, size + run), len(queries))
-        best, best_runs = queries.new_empty(len(queries), 0), torch.empty(len(queries), 0).long()
+        best, best_runs = queries.new_empty(len(queries), 0), queries.new_empty(len(queries), 0).long()
         for first in range(0, size, stretch):
             maxima = queries.new_empty(math.ceil(min(stretch, size - first) / run), len(queries))
             for place, target in enumerate(maxima.split(block // run)):

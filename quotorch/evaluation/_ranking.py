@@ -19,6 +19,7 @@ from torch import Tensor
 from quotorch._torch.devices import products_are_exact
 from quotorch._torch.precision import no_autocast, widest
 from quotorch._torch.products import convolved, convolving_pays
+from quotorch.evaluation._nearest import Apart
 
 _CHUNK_ENTRIES = 6 * 2**20  # distances held at once. Under 32 MB, the allocator reuses their memory.
 _BLOCKS = 16
@@ -27,19 +28,24 @@ _LONG_CHUNK_ENTRIES = 2**22
 
 
 def ranked_hits(
-    queries: Tensor, labels: Tensor, gallery: Tensor | None, gallery_labels: Tensor, depths: Tensor
+    queries: Tensor,
+    labels: Tensor,
+    gallery: Tensor | None,
+    gallery_labels: Tensor,
+    depths: Tensor,
+    apart: Apart | None = None,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield chunks of query indices, each with a table of their hits, from nearest to furthest.
 
     A hit is a reference of the query's class. Every query comes once, and its row is at least as long as its
-    entry in `depths`. Without a gallery, the queries search each other.
+    entry in `depths`. Without a gallery, the queries search each other. What is kept `apart` comes last.
     """
     long = (depths > _LONG_RANKING) & queries.is_cpu
     unsure = (~long).nonzero()[:, 0].to(queries.device)
     depth = int(depths[~long].max()) if len(unsure) else 0
     with no_autocast(queries.device):
         if len(unsure) and products_are_exact(queries[:0].float()):
-            search = _Search(queries, labels, gallery, gallery_labels, torch.float32)
+            search = _Search(queries, labels, gallery, gallery_labels, apart, torch.float32)
             doubts = []
             for rows in search.chunks(unsure, depth):
                 hits, sure = search.rank_if_clear(rows, depth)
@@ -48,7 +54,7 @@ def ranked_hits(
             unsure = torch.cat(doubts)
             del search
         if len(unsure) or long.any():
-            search = _Search(queries, labels, gallery, gallery_labels, widest(queries[:1]).dtype)
+            search = _Search(queries, labels, gallery, gallery_labels, apart, widest(queries[:1]).dtype)
             for rows in search.chunks(unsure, depth) if len(unsure) else ():
                 yield rows, search.rank_with_ties(rows, depth)
             if long.any():
@@ -62,11 +68,13 @@ class _Search:
         labels: Tensor,
         gallery: Tensor | None,
         gallery_labels: Tensor,
+        apart: Apart | None,
         dtype: torch.dtype,
     ) -> None:
         self.queries, self.labels = queries, labels
         self.gallery_labels, order = gallery_labels.sort(stable=True)  # so that each class is one slice
         self.own_columns = order.argsort() if gallery is None else None
+        self.apart = apart and (apart[0].to(order.device), apart[1].to(order.device)[order])
         self.dtype = dtype
         references = queries if gallery is None else gallery
         # Centring keeps ‖g‖² − 2qᵀg from losing digits. The centre is a median, so no outlier spoils it.
@@ -135,6 +143,8 @@ class _Search:
         distances = self._product(torch.nn.functional.pad(-2 * queries, (0, 1), value=1))
         if self.own_columns is not None:
             distances.scatter_(1, self.own_columns[rows, None], torch.inf)
+        if self.apart is not None:
+            distances.masked_fill_(self.apart[0][rows, None] == self.apart[1], torch.inf)
         return distances, queries.square().sum(1, keepdim=True)
 
     @torch.no_grad()

@@ -1,6 +1,6 @@
 """Recall@K, MAP@R and R-precision (Musgrave et al., 2020), and the nearest-neighbour error."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +8,13 @@ from torch import Tensor
 
 from quotorch._util.checks import check_count
 from quotorch._util.labels import Labels, encode_labels
-from quotorch.evaluation._inputs import Embeddings, checked_embeddings, warn_of_one_class
+from quotorch._util.magnitudes import unit_length
+from quotorch.evaluation._inputs import Embeddings, checked_embeddings, cpu_by_default, warn_of_one_class
+from quotorch.evaluation._nearest import Apart
+from quotorch.evaluation._own_rows import own_rows
 from quotorch.evaluation._ranking import ranked_hits
+
+_ROUNDING = 1e-4  # of MAP@R: features that have length one already differ by less from themselves
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,8 @@ def retrieval(
 ) -> RetrievalScores:
     """Score how well each embedding, as a query, finds the references of its own class.
 
-    Ties count against the query. Queries with no reference of their class are left out.
+    Ties count against the query. Queries with no reference of their class are left out. If most queries are
+    rows of the gallery too, none of those finds itself.
 
     Args:
         embeddings: The queries, as a tensor or array of shape (n, width).
@@ -55,14 +61,17 @@ def retrieval(
     ks = list(ks) if isinstance(ks, Iterable) else [ks]
     for k in ks:
         check_count("each of ks", k)
-    warn_of_one_class(labels, gallery_labels)
-    return score_queries(embeddings, labels, max(ks, default=1), gallery, gallery_labels).averaged(ks)
+    with cpu_by_default():
+        warn_of_one_class(labels, gallery_labels)
+        task = _Task(embeddings, labels, gallery, gallery_labels).without_own_rows()
+        return task.scores(max(ks, default=1)).averaged(ks)
 
 
 @dataclass(frozen=True)
 class QueryScores:
     """The scores of each query that has a reference of its own class."""
 
+    rows: Tensor  # its place among all the queries
     codes: Tensor  # its class, as a number
     first_hit: Tensor  # the rank of its nearest classmate, or infinity if that is beyond the depth searched
     average_precision: Tensor
@@ -85,28 +94,26 @@ def score_queries(
     largest_k: int = 8,
     gallery: Embeddings | None = None,
     gallery_labels: Labels | None = None,
-    in_gallery: Tensor | None = None,
+    apart: Apart | None = None,
 ) -> QueryScores:
-    """`in_gallery` marks the queries that the gallery holds too, and that must not find themselves."""
-    task = _Task(embeddings, labels, gallery, gallery_labels)
-    classmates = task.classmates() - (0 if in_gallery is None else in_gallery.long())
-    if not classmates.any():
-        raise ValueError("no query has a reference of its own class, so there is nothing to retrieve")
-    depths = task.classmates().clamp_min(largest_k + (in_gallery is not None)).clamp_max(task.references)
-    per_query = torch.zeros(len(classmates), 3, dtype=torch.float64)
-    for rows, hits in task.hits(depths):
-        ranks = torch.arange(1, hits.shape[1] + 1, dtype=torch.float64)
-        if in_gallery is not None:  # such a query's first hit is itself, so the later ranks move up
-            later = torch.nn.functional.pad(hits[:, 1:], (0, 1))
-            hits = torch.where(in_gallery[rows, None] & (hits.cumsum(1) > 0), later, hits)
-        r = classmates[rows].clamp_min(1)
-        found, first = hits.max(1)
-        counted = hits.double().mul_(ranks <= r[:, None])
-        so_far = counted.cumsum(1)
-        per_query[rows, 0] = torch.where(found, first + 1, torch.inf).double()
-        per_query[rows, 1] = counted.mul_(so_far).div_(ranks).sum(1) / r
-        per_query[rows, 2] = so_far[:, -1] / r
-    return QueryScores(task.labels[classmates > 0], *per_query[classmates > 0].T)
+    """With `apart`, a query finds no reference that has its own number, such as that of its group."""
+    return _Task(embeddings, labels, gallery, gallery_labels, apart).scores(largest_k)
+
+
+def baseline(
+    score: Callable[[Callable[[Tensor], Tensor]], QueryScores],
+) -> tuple[Callable[[Tensor], Tensor], QueryScores]:
+    """What every gain is measured from: the features at length one, or as they are if that scores better.
+
+    `score` is given the function to apply to the features. The better one comes back, with its scores.
+    """
+    scaled, raw = score(unit_length), score(as_they_are)
+    lengths_matter = raw.average_precision.mean() > scaled.average_precision.mean() + _ROUNDING
+    return (as_they_are, raw) if lengths_matter else (unit_length, scaled)
+
+
+def as_they_are(features: Tensor) -> Tensor:
+    return features
 
 
 def knn_error(
@@ -119,6 +126,7 @@ def knn_error(
     """Score how often an embedding's nearest neighbour has another class.
 
     A tie counts as an error. Every query counts, so one whose class has no reference is an error too.
+    If most queries are rows of the gallery too, none of those finds itself.
 
     Args:
         embeddings: The queries, as a tensor or array of shape (n, width).
@@ -129,8 +137,9 @@ def knn_error(
     Returns:
         The share of queries that are errors.
     """
-    warn_of_one_class(labels, gallery_labels)
-    misses = first_misses(embeddings, labels, gallery, gallery_labels)
+    with cpu_by_default():
+        warn_of_one_class(labels, gallery_labels)
+        misses = _Task(embeddings, labels, gallery, gallery_labels).without_own_rows().misses()
     return int(misses.sum()) / len(misses)
 
 
@@ -141,11 +150,17 @@ def first_misses(
     gallery_labels: Labels | None = None,
 ) -> Tensor:
     """For each query, whether its nearest reference has another class."""
-    task = _Task(embeddings, labels, gallery, gallery_labels)
-    misses = torch.empty(len(task.queries), dtype=torch.bool)
-    for rows, hits in task.hits(torch.ones(len(misses), dtype=torch.long)):
-        misses[rows] = ~hits[:, 0]
-    return misses
+    return _Task(embeddings, labels, gallery, gallery_labels).misses()
+
+
+def classmates_of(codes: Tensor, gallery_codes: Tensor, apart: Apart | None) -> Tensor:
+    """How many references of its own class each query can find."""
+    classes = int(max(codes.max(), gallery_codes.max())) + 1
+    sizes = gallery_codes.bincount(minlength=classes)[codes]
+    if apart is None:
+        return sizes
+    asked, known = apart[0] * classes + codes, (apart[1] * classes + gallery_codes).sort().values
+    return sizes - (torch.searchsorted(known, asked, right=True) - torch.searchsorted(known, asked))
 
 
 class _Task:
@@ -157,13 +172,16 @@ class _Task:
         labels: Labels,
         gallery: Embeddings | None,
         gallery_labels: Labels | None,
+        apart: Apart | None = None,
     ) -> None:
         if (gallery is None) != (gallery_labels is None):
             raise ValueError("give both gallery and gallery_labels, or neither")
         self.classes, codes = encode_labels(labels, *([] if gallery_labels is None else [gallery_labels]))
         self.labels, self.gallery_labels = codes[0], codes[-1]
         self.queries = checked_embeddings(embeddings, self.labels, "embeddings")
-        self.gallery = None
+        self.gallery, self.apart = None, apart
+        if gallery is None and apart is not None and len(apart[0].unique()) == len(apart[0]):
+            self.apart = None  # no query finds itself anyway
         if gallery is not None:
             self.gallery = checked_embeddings(gallery, self.gallery_labels, "gallery").to(self.queries.device)
             if self.gallery.shape[1] != self.queries.shape[1]:
@@ -175,11 +193,36 @@ class _Task:
         if self.references == 0:
             raise ValueError("a single embedding has no neighbour: give more, or a gallery")
 
-    def classmates(self) -> Tensor:
-        sizes = self.gallery_labels.bincount(minlength=len(self.classes))
-        return sizes[self.labels] - int(self.gallery is None)
+    def without_own_rows(self) -> "_Task":
+        if self.gallery is not None:
+            own = own_rows(self.queries, self.labels, self.gallery, self.gallery_labels)
+            self.apart = None if own is None else (own, torch.arange(self.references))
+        return self
 
-    def hits(self, depths: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def scores(self, largest_k: int) -> QueryScores:
+        themselves = (torch.arange(len(self.labels)),) * 2 if self.gallery is None else None
+        classmates = classmates_of(self.labels, self.gallery_labels, self.apart or themselves)
+        if not classmates.any():
+            raise ValueError("no query has a reference of its own class, so there is nothing to retrieve")
+        per_query = torch.zeros(len(classmates), 3, dtype=torch.float64)
+        for rows, hits in self._hits(classmates.clamp_min(largest_k).clamp_max(self.references)):
+            ranks, r = torch.arange(1, hits.shape[1] + 1, dtype=torch.float64), classmates[rows].clamp_min(1)
+            found, first = hits.max(1)
+            counted = hits.double().mul_(ranks <= r[:, None])
+            so_far = counted.cumsum(1)
+            per_query[rows, 0] = torch.where(found, first + 1, torch.inf).double()
+            per_query[rows, 1] = counted.mul_(so_far).div_(ranks).sum(1) / r
+            per_query[rows, 2] = so_far[:, -1] / r
+        scored = classmates.nonzero()[:, 0]
+        return QueryScores(scored, self.labels[scored], *per_query[scored].T)
+
+    def misses(self) -> Tensor:
+        misses = torch.empty(len(self.queries), dtype=torch.bool)
+        for rows, hits in self._hits(torch.ones(len(misses), dtype=torch.long)):
+            misses[rows] = ~hits[:, 0]
+        return misses
+
+    def _hits(self, depths: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         labels, gallery_labels = (x.to(self.queries.device) for x in (self.labels, self.gallery_labels))
-        for rows, hits in ranked_hits(self.queries, labels, self.gallery, gallery_labels, depths):
+        for rows, hits in ranked_hits(self.queries, labels, self.gallery, gallery_labels, depths, self.apart):
             yield rows.cpu(), hits.cpu()

@@ -1,14 +1,16 @@
 """The scikit-learn transformer."""
 
+import contextlib
 import dataclasses
 import warnings
+from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import check_random_state
+from sklearn.utils import check_array, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
@@ -18,14 +20,20 @@ from quotorch._util.arrays import as_tensor, stacked
 from quotorch._util.checks import check_count
 from quotorch._util.imports import publish
 from quotorch._util.labels import in_numeric_order
-from quotorch._util.magnitudes import Range, check_magnitudes, range_of, unit_length
+from quotorch._util.magnitudes import Range, check_magnitudes, range_of
 from quotorch._util.old_formats import with_added_attributes
+from quotorch._util.progress import Bar
 from quotorch.evaluation._gain import gain_interval
-from quotorch.evaluation._retrieval import score_queries
+from quotorch.evaluation._inputs import cpu_by_default
+from quotorch.evaluation._relevance import checked_pairs
+from quotorch.evaluation._retrieval import baseline
+from quotorch.metric.pair_selection import PairSearch
+from quotorch.metric.pairs import Pairs
 from quotorch.metric.projection import Projection, ProjectionLayer, Recipe
+from quotorch.metric.report import report_of
 from quotorch.metric.selection import USUAL_ITERATIONS, Search
 from quotorch.metric.sentences import append_projection
-from quotorch.metric.splits import Split, split, without_copies
+from quotorch.metric.splits import Split, groups_of
 
 _USUAL_WIDTH = 64
 _JUDGED_SHARE = 0.2
@@ -33,18 +41,19 @@ _JUDGED_SHARE = 0.2
 
 @with_added_attributes
 class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """Learns a linear map under which samples of one class are near each other. There is nothing to tune.
+    """Learns a linear map under which search finds what belongs together. There is nothing to tune.
 
-    `fit` sets a fifth of the data aside, and chooses its settings by cross-validation on the rest. The
-    fifth then says whether the map helps. At last the map is fitted to all the data.
+    `fit` learns from classes, and `fit_pairs` from queries with their matching documents. Both choose their
+    settings by cross-validation, judge them on held-out data, and at last fit the map to all the data.
 
     Args:
-        n_components: The width of the embeddings. By default it is 64, or the features' width if less.
+        n_components: The width of the embeddings. By default `fit` takes 64, or the features' width if less,
+            and `fit_pairs` searches it.
         unseen_classes: Set this if you will search among other classes than those of the training data.
             Whole classes are then held out, and not some samples of each.
         normalize: Whether the embeddings are scaled to length one, so that they suit a cosine index too.
             With `"auto"`, the held-out scores decide.
-        max_iterations: The most steps of the solver in one fit. With 0, the map is the closed-form start.
+        max_iterations: The most steps of the solver in `fit`. With 0, the map is the closed-form start.
         keep_extremes: Take features that lie far beyond the rest of their column as true values. By default
             `fit` and `transform` refuse them, as a mark for missing data such as −9999 spoils every distance.
         device: Where `fit` computes, such as `"cuda"`. The fitted map is kept as NumPy arrays.
@@ -57,10 +66,11 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         mean_: The mean of the features.
         settings_: The settings that were chosen.
         trials_: Each set of settings that was tried, with its cross-validated scores.
-        held_out_: `"samples"` or `"classes"`, or None if there was too little data to hold any out.
-        scores_: `recall_at_1` and `map_at_r` on the held-out data, under `"before"` and `"after"`. Before
-            is the better of the features' Euclidean and cosine distances. None if nothing was held out.
-        gain_: The 95 % interval of the gain in MAP@R, as (low, high), or None.
+        held_out_: `"samples"`, `"classes"` or `"queries"`, or None if there was too little data for that.
+        scores_: The scores of the held-out data, under `"before"` and `"after"`: `recall_at_1` and
+            `map_at_r` or, from pairs, `ndcg`, `mrr` and `recall` at 10. Before is the better of the features'
+            Euclidean and cosine distances. None if nothing was held out.
+        gain_: The 95 % interval of the gain in MAP@R or in nDCG, as (low, high), or None.
         helped_: Whether that interval is above zero.
     """
 
@@ -85,37 +95,67 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         self.progress = progress
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any) -> "MetricLearner":
-        """Choose the settings, judge them, and fit the map.
+    def fit(self, X: Any, y: Any, *, groups: Any = None) -> "MetricLearner":
+        """Learn the map from classes.
 
         Args:
             X: The features, a row a sample, as a NumPy array, a torch tensor or a data frame.
             y: The class of each row, as integers or strings.
+            groups: What each row came from, such as its speaker or its patient, if new data will come from
+                others. A group is held out as a whole, and a query never finds its own. Near copies of a row
+                are found without this.
 
         Returns:
             The learner itself.
         """
-        with torch.inference_mode(False):
-            search = self._search(X, y)
+        with self._fitting() as device:
+            search = self._search(X, y, groups, device)
             rows = torch.arange(len(search.codes))
-            judged = split(
-                search.codes,
-                without_copies(search.x, search.codes),
-                _JUDGED_SHARE,
-                by_classes=self.unseen_classes,
-                seed=search.seed,
-            )
+            judged = search.split(rows, _JUDGED_SHARE)
             if self.unseen_classes and judged is not None and not judged.by_classes:
                 message = "holding out whole classes takes four classes, so samples are held out instead"
                 warnings.warn(message, stacklevel=2)
-            with no_autocast(search.x.device):
-                recipe, trials = search.choose(rows if judged is None else judged.fitted)
-                self._judge(search, judged, recipe)
-                projection = search.fit(rows, recipe, "refitting")
-        self.settings_, self.trials_ = dataclasses.asdict(recipe), [trial.as_dict() for trial in trials]
-        self.mean_, self.components_ = projection.mean.cpu().numpy(), projection.matrix.cpu().numpy()
-        self._feature_range = range_of(search.x)
-        self._n_features_out = search.width  # from which scikit-learn names the columns
+            recipe, trials = search.choose(rows if judged is None else judged.fitted)
+            self._judge(search, judged, recipe)
+            projection, recipe, trials = search.fit_all(recipe, trials)
+            self._keep(projection, recipe, [trial.as_dict() for trial in trials], search.x)
+        return self
+
+    def fit_pairs(self, queries: Any, documents: Any, pairs: Any = None) -> "MetricLearner":
+        """Learn the map from queries and the documents that match them. `transform` then embeds both.
+
+        If no map beats the features, and `n_components` asks for no smaller width, they stay as they are.
+
+        Args:
+            queries: The queries' features, in any form that `fit` takes.
+            documents: Those of the whole corpus, with the documents that match no query.
+            pairs: The row of a query and the row of a matching document for each pair, of shape (m, 2). A row
+                may be in many pairs. By default, row i matches row i.
+
+        Returns:
+            The learner itself.
+        """
+        with self._fitting() as device, Bar(desc="choosing", unit="trial", disable=not self.progress) as bar:
+            known = _finite_tensor(validate_data(self, _as_array(documents), **_FEATURES), "documents")
+            asked = _finite_tensor(check_array(_as_array(queries), **_FEATURES), "queries")
+            rows = checked_pairs(pairs, asked.shape, known.shape)
+            validate_data(self, _as_array(queries), reset=False, skip_check_array=True)  # the columns' names
+            for x in (known, asked):
+                self._check_magnitudes(x, None)
+            matches = Pairs(asked.to(device, known.dtype), known.to(device), rows, self._seed())
+            search = PairSearch(matches, self._given_width(), self._given_normalize(), bar)
+            recipe, verdict = search.run()
+            self._set_verdict(None)
+            if verdict is not None:
+                before, after = (
+                    dict(zip(("ndcg", "mrr", "recall"), one.mean(0).tolist(), strict=True))
+                    for one in (verdict.before, verdict.after)
+                )
+                gain = gain_interval(
+                    (verdict.after - verdict.before)[:, 0], verdict.groups, fixed_gallery=True
+                )
+                self._set_verdict("queries", {"before": before, "after": after}, gain)
+            self._keep(matches.fit(recipe), recipe, search.trials(), known, asked)
         return self
 
     def transform(self, X: Any) -> np.ndarray:
@@ -129,8 +169,8 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         """
         check_is_fitted(self, "components_")
         x = _finite_tensor(validate_data(self, _as_array(X), reset=False, **_FEATURES))
-        self._check_magnitudes(x, self._feature_range)
-        with no_autocast(x.device):
+        with no_autocast(x.device), cpu_by_default():
+            self._check_magnitudes(x, self._feature_range)
             return self._projection()(x).numpy()
 
     def to_torch(self) -> torch.nn.Module:
@@ -147,7 +187,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
 
         Args:
             model: A `SentenceTransformer`. It is changed in place, and gets only that library's own modules,
-                so what it saves loads without quotorch.
+                so what it saves loads without quotorch. If the features had length one, it scales its own so.
 
         Returns:
             The same model. Its `encode` now gives what `transform` made of its embeddings, and its
@@ -155,7 +195,13 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         """
         check_is_fitted(self, "components_")
         projection = self._projection()
-        append_projection(model, projection.matrix, projection.mean, normalize=projection.normalize)
+        append_projection(
+            model,
+            projection.matrix,
+            projection.mean,
+            normalize=projection.normalize,
+            unit_inputs=self._unit_inputs,
+        )
         return model
 
     def report(self) -> str:
@@ -165,28 +211,8 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
             A few lines of text.
         """
         check_is_fitted(self, "components_")
-        chosen = "Settings: " + ", ".join(f"{name}={value}" for name, value in self.settings_.items())
-        if self.scores_ is None or self.gain_ is None:
-            return (
-                f"There was too little data to hold any out, so it is unknown whether this helps.\n{chosen}"
-            )
-        before, after = self.scores_["before"], self.scores_["after"]
-        low, high = (100 * end for end in self.gain_)
-        lines = [
-            f"{'It helped' if self.helped_ else 'It did not clearly help'}. On held-out {self.held_out_}, "
-            f"MAP@R went from {before['map_at_r']:.1%} to {after['map_at_r']:.1%}, "
-            f"and R@1 from {before['recall_at_1']:.1%} to {after['recall_at_1']:.1%}.",
-            f"The 95 % interval of the gain in MAP@R is {low:+.1f} to {high:+.1f} points.",
-            chosen,
-        ]
-        if before["map_at_r"] > 0.99:
-            lines.append("The features are already nearly perfect here.")
-        elif not self.helped_:
-            wider = "a larger n_components, " if len(self.components_) < len(self.mean_) else ""
-            lines.append(
-                f"Try {wider}more labelled data or features from a stronger model, and check the labels."
-            )
-        return "\n".join(lines)
+        narrowed = len(self.components_) < len(self.mean_)
+        return report_of(self.settings_, self.held_out_, self.scores_, self.gain_, narrowed=narrowed)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -194,13 +220,23 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _search(self, X: Any, y: Any) -> Search:
-        """Check the options and the data."""
+    @contextlib.contextmanager
+    def _fitting(self) -> Iterator[torch.device]:
+        """Check the options, and give the device to compute on. Row numbers and classes stay on the CPU."""
         check_count("max_iterations", self.max_iterations, least=0)
         if self.normalize not in (True, False, "auto"):
             raise ValueError(f"normalize is {self.normalize!r}: give True, False or 'auto'")
         if self.unseen_classes not in (True, False):
             raise ValueError(f"unseen_classes is {self.unseen_classes!r}: give True or False")
+        try:
+            device = torch.zeros(1, device=self.device).device
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(f"the device {self.device} is not available here: try device='cpu'") from error
+        device = torch.device("cpu") if device.type == "mps" else device  # Apple's GPUs lack float64
+        with torch.inference_mode(False), no_autocast(device), cpu_by_default():
+            yield device
+
+    def _search(self, X: Any, y: Any, groups: Any, device: torch.device) -> Search:
         X, y = validate_data(self, _as_array(X), _as_array(y), **_FEATURES)
         x = _finite_tensor(X)
         self._check_magnitudes(x, None)
@@ -214,49 +250,71 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
             raise ValueError(
                 "every class in y has one sample: a metric is learned from samples that share a class"
             )
-        width = min(_USUAL_WIDTH, x.shape[1]) if self.n_components is None else self.n_components
-        check_count("n_components", width)
-        if width > x.shape[1]:
-            raise ValueError(f"n_components is {width}, but X has only {x.shape[1]} feature(s): lower it")
-        try:
-            device = torch.zeros(1, device=self.device).device
-        except (RuntimeError, AssertionError) as error:
-            raise ValueError(f"the device {self.device} is not available here: try device='cpu'") from error
-        seed = self.random_state
+        codes = in_numeric_order(classes.tolist(), torch.from_numpy(codes).long())
         return Search(
-            x.to("cpu" if device.type == "mps" else device),  # Apple's GPUs lack float64
-            in_numeric_order(classes.tolist(), torch.from_numpy(codes).long()),
-            width=int(width),
+            x.to(device),
+            codes,
+            groups_of(x, codes, None if groups is None else _group_numbers(groups, len(x))),
+            width=self._given_width() or min(_USUAL_WIDTH, x.shape[1]),
             unseen_classes=bool(self.unseen_classes),
-            normalize=None if self.normalize == "auto" else bool(self.normalize),
+            normalize=self._given_normalize(),
             iterations=int(self.max_iterations),
-            seed=int(seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31 - 1)),
+            seed=self._seed(),
             progress=bool(self.progress),
         )
+
+    def _given_width(self) -> int | None:
+        if self.n_components is None:
+            return None
+        check_count("n_components", self.n_components)
+        if self.n_components > self.n_features_in_:
+            raise ValueError(
+                f"n_components is {self.n_components}, but X has only {self.n_features_in_} feature(s): "
+                "lower it"
+            )
+        return int(self.n_components)
+
+    def _given_normalize(self) -> bool | None:
+        return None if self.normalize == "auto" else bool(self.normalize)
+
+    def _seed(self) -> int:
+        seed = self.random_state
+        return int(seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31 - 1))
 
     def _check_magnitudes(self, x: Tensor, trained_on: Range | None) -> None:
         if not self.keep_extremes:
             check_magnitudes(x, trained_on=trained_on, names=list(getattr(self, "feature_names_in_", ())))
 
     def _judge(self, search: Search, judged: Split | None, recipe: Recipe) -> None:
-        self.held_out_: str | None = None
-        self.scores_: dict[str, dict[str, float]] | None = None
-        self.gain_: tuple[float, float] | None = None
-        self.helped_ = False
         if judged is None:
+            self._set_verdict(None)
             return
-        x, codes = search.x[judged.scored], search.codes[judged.scored]
-        plain = (score_queries(one, codes, 1) for one in (x, unit_length(x)))
-        before = max(plain, key=lambda scores: float(scores.average_precision.mean()))
-        after = score_queries(search.fit(judged.fitted, recipe, "fitting")(x), codes, 1)
-        self.held_out_ = "classes" if judged.by_classes else "samples"
-        self.scores_ = {
+        x, rows = search.x[judged.scored], judged.scored
+        before = baseline(lambda scale: search.score(scale(x), rows))[1]
+        after = search.score(search.fit(judged.fitted, recipe, "fitting")(x), rows)
+        scores = {
             name: {"recall_at_1": scores.recall[1], "map_at_r": scores.map_at_r}
             for name, scores in (("before", before.averaged([1])), ("after", after.averaged([1])))
         }
         gains = after.average_precision - before.average_precision
-        self.gain_ = gain_interval(gains, after.codes, new_classes=judged.by_classes)
-        self.helped_ = self.gain_[0] > 0
+        gain = gain_interval(gains, search.units(judged, after), new_classes=judged.by_classes)
+        self._set_verdict("classes" if judged.by_classes else "samples", scores, gain)
+
+    def _set_verdict(
+        self,
+        held_out: str | None,
+        scores: dict[str, dict[str, float]] | None = None,
+        gain: tuple[float, float] | None = None,
+    ) -> None:
+        self.held_out_, self.scores_, self.gain_ = held_out, scores, gain
+        self.helped_ = gain is not None and gain[0] > 0
+
+    def _keep(self, projection: Projection, recipe: Any, trials: list[dict[str, Any]], *data: Tensor) -> None:
+        self.settings_, self.trials_ = dataclasses.asdict(recipe), trials
+        self.mean_, self.components_ = projection.mean.cpu().numpy(), projection.matrix.cpu().numpy()
+        self._feature_range = range_of(torch.stack([end for x in data for end in (x.amin(0), x.amax(0))]))
+        self._unit_inputs = all(bool(((x.norm(dim=1) - 1).abs() < 0.01).all()) for x in data)
+        self._n_features_out = len(self.components_)  # from which scikit-learn names the columns
 
     def _projection(self) -> Projection:
         return Projection(
@@ -282,13 +340,25 @@ def _as_array(values: Any) -> Any:
     return values.astype(np.float32) if narrow else values
 
 
-def _finite_tensor(features: np.ndarray) -> Tensor:
+def _group_numbers(groups: Any, count: int) -> Tensor:
+    names = np.asarray(_as_array(groups), dtype=object)
+    if names.shape not in ((count,), (count, 1)):
+        raise ValueError(f"groups has shape {names.shape}: give one for each of the {count:,} rows")
+    numbers: dict[Any, int] = {}
+    for row, name in enumerate(names.flat):
+        if str(name) in ("None", "nan", "<NA>", "NaT") and not isinstance(name, str):
+            raise ValueError(f"row {row} has no group: give it one, or a name of its own")
+        numbers.setdefault(name, row)
+    return torch.tensor([numbers[name] for name in names.flat])
+
+
+def _finite_tensor(features: np.ndarray, name: str = "X") -> Tensor:
     x = as_tensor(features)
     broken = (~(x.amax(1).isfinite() & x.amin(1).isfinite())).nonzero()
     if len(broken):
         row = int(broken[0])
         raise ValueError(
-            f"X has NaN or infinity in {len(broken):,} of its rows, first in row {row}, column "
+            f"{name} has NaN or infinity in {len(broken):,} of its rows, first in row {row}, column "
             f"{int((~x[row].isfinite()).nonzero()[0])}: remove those rows, or fill in the cells"
         )
     return x

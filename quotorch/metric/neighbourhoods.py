@@ -9,10 +9,13 @@ from torch.nn.functional import normalize
 _BLOCK_ROWS = 256  # whose similarities to a chunk fit in the processor's cache
 _NEGLIGIBLE = 1e-20  # smaller probabilities become zero, as denormal numbers slow products down
 
+# Rows, with their classes and their groups on the CPU. Classmates are side by side.
+Chunk = tuple[Tensor, Tensor, Tensor]
+
 
 @dataclass(frozen=True)
 class Neighbourhoods:
-    """Each row picks a neighbour in its chunk with the probabilities softmax(−‖zᵢ − zⱼ‖² / 2T).
+    """Each row picks one of another group in its chunk, with the probabilities softmax(−‖zᵢ − zⱼ‖² / 2T).
 
     NCA's loss is −log of the probability that it picks a classmate. The supervised contrastive loss is the
     mean of −log of each classmate's probability, so it draws a whole class together.
@@ -22,15 +25,15 @@ class Neighbourhoods:
     contrast: float  # the supervised contrastive loss's share; NCA has the rest
     unit_length: bool
 
-    def of(self, chunks: list[tuple[Tensor, Tensor]], mapping: Tensor) -> Tensor:
-        """The mean loss of chunks of (rows, classes), with its gradient, in the memory of one chunk."""
+    def of(self, chunks: list[Chunk], mapping: Tensor) -> Tensor:
+        """The mean loss of the chunks, with its gradient, in the memory of one chunk."""
         total, gradient = mapping.new_zeros(()), torch.zeros_like(mapping)
-        rows = sum(len(x) for x, _ in chunks)
+        rows = sum(len(x) for x, *_ in chunks)
         with torch.no_grad():
-            for x, classes in chunks:
+            for x, classes, groups in chunks:
                 raw = x @ mapping
                 z = normalize(raw) if self.unit_length else raw
-                loss, slope = self._of_chunk(z, classes)
+                loss, slope = self._of_chunk(z, classes, groups)
                 if self.unit_length:
                     slope = (slope - z * (slope * z).sum(1, keepdim=True)) / raw.norm(
                         dim=1, keepdim=True
@@ -39,12 +42,14 @@ class Neighbourhoods:
                 gradient.addmm_(x.T, slope)
         return (total + ((mapping - mapping.detach()) * gradient).sum()) / rows
 
-    def _of_chunk(self, z: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-        """The summed loss and its gradient in z. `classes` is on the CPU, with classmates side by side."""
+    def _of_chunk(self, z: Tensor, classes: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss and its gradient in z."""
         sizes = classes.unique_consecutive(return_counts=True)[1]
         ends = sizes.cumsum(0).repeat_interleave(sizes)
-        starts, classmates = ends - sizes.repeat_interleave(sizes), (sizes - 1).repeat_interleave(sizes).to(z)
-        classes, loss = classes.to(z.device), z.new_zeros(())
+        starts = ends - sizes.repeat_interleave(sizes)
+        _, groups, group_sizes = groups.unique(return_inverse=True, return_counts=True)
+        in_company = group_sizes[groups] > 1
+        classes, groups, loss = classes.to(z.device), groups.to(z.device), z.new_zeros(())
         # With a last column of −‖z‖²/2, one product gives the logits, up to a constant in each row.
         keys = torch.cat([z, z.square().sum(1, keepdim=True) / -2], 1) / self.temperature
         queries = torch.nn.functional.pad(z, (0, 1), value=1)
@@ -54,21 +59,23 @@ class Neighbourhoods:
             near = slice(int(starts[first]), int(ends[block.stop - 1]))  # where the block's classmates are
             logits = queries[block] @ keys.T
             logits.diagonal(first).fill_(-1e30)
-            same = (classes[block, None] == classes[near]).to(z.dtype)
-            same.diagonal(first - near.start).zero_()
-            weights, its_loss = self._slopes(logits, same, near, classmates[block, None])
+            some = in_company[block].nonzero()[:, 0].to(z.device)
+            logits[some] = logits[some].masked_fill_(groups[first + some, None] == groups, -1e30)
+            same = ((classes[block, None] == classes[near]) & (logits[:, near] > -1e30)).to(z.dtype)
+            weights, its_loss = self._slopes(logits, same, near)
             loss += its_loss
             by_query[block] = weights @ z
             by_key.addmm_(weights.T, queries[block])
         return loss, (by_query + by_key[:, :-1] - by_key[:, -1:] * z) / self.temperature
 
-    def _slopes(self, logits: Tensor, same: Tensor, near: slice, classmates: Tensor) -> tuple[Tensor, Tensor]:
+    def _slopes(self, logits: Tensor, same: Tensor, near: slice) -> tuple[Tensor, Tensor]:
         """The loss's derivative in each logit, and the loss. A row without classmates has neither."""
         weights = torch.threshold_(logits.softmax(1), _NEGLIGIBLE, 0)
         log_total = logits.amax(1, keepdim=True) - weights.amax(1, keepdim=True).log()
         own = torch.where(same > 0, logits[:, near], -1e30)
         among_own = torch.threshold_(own.softmax(1), _NEGLIGIBLE, 0)
         log_own = own.amax(1, keepdim=True) - among_own.amax(1, keepdim=True).log()
+        classmates = same.sum(1, keepdim=True)
         evenly = same / classmates.clamp_min(1)
         mean_logit = (evenly * logits[:, near]).sum(1, keepdim=True)
         weights[:, near] -= among_own.lerp_(evenly, self.contrast)

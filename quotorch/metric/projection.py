@@ -3,18 +3,21 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import geoopt
 import torch
 from torch import Tensor
 
+from quotorch._util.magnitudes import unit_length
 from quotorch.manifolds import Quotient
-from quotorch.metric.neighbourhoods import Neighbourhoods
+from quotorch.metric.neighbourhoods import Chunk, Neighbourhoods
 from quotorch.metric.splits import into_chunks
 from quotorch.metric.whitening import Scatter
 from quotorch.optim import minimize
 
 _MOST_CHUNKS = 100  # 200,000 rows: more barely move a linear map, and they still shape the whitening
+_FLAT = 1e-3  # a gradient below which the scores no longer change
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Projection:
     def __call__(self, x: Tensor) -> Tensor:
         mean, matrix = self.mean.to(x), self.matrix.to(x)
         z = torch.cat([(part - mean) @ matrix.T for part in x.split(8192)])
-        return torch.nn.functional.normalize(z) if self.normalize else z
+        return unit_length(z) if self.normalize else z
 
 
 class ProjectionLayer(torch.nn.Module):
@@ -59,32 +62,45 @@ class ProjectionLayer(torch.nn.Module):
 
 
 class Fitter:
-    """Fits maps to some rows of x. What several recipes share is computed once."""
+    """Fits maps to some rows of x. What several recipes share is computed once.
+
+    With `spare`, a map that doesn't scale to length one leaves its last coordinate at zero.
+    """
 
     def __init__(
-        self, x: Tensor, codes: Tensor, rows: Tensor, *, width: int, seed: int, iterations: int
+        self,
+        x: Tensor,
+        codes: Tensor,
+        rows: Tensor,
+        *,
+        width: int,
+        seed: int,
+        iterations: int,
+        groups: Tensor | None = None,
+        spare: bool = False,
     ) -> None:
-        self.codes, self.iterations = codes, iterations
+        self.codes, self.groups = codes, torch.arange(len(codes)) if groups is None else groups
+        self.width, self.spare, self.iterations = width, spare, iterations
         dealt = into_chunks(codes, rows, seed)
         self._chunk_rows = [chunk for chunk in dealt[:_MOST_CHUNKS] if len(chunk) > 1]
         self._scatter = functools.cache(
             lambda standardize: Scatter(x, codes, rows, standardize=standardize, width=width)
         )
-        self._starts: dict[tuple[bool, float], tuple[Tensor, Tensor]] = {}
 
     def fit(self, recipe: Recipe, on_step: Callable[..., None] | None = None) -> Projection:
-        scatter, key = self._scatter(recipe.standardize), (recipe.standardize, recipe.shrinkage)
-        if key not in self._starts:
-            self._starts[key] = scatter.start(recipe.shrinkage)
-        (whitening, factor), loss = self._starts[key], None
+        scatter, loss = self._scatter(recipe.standardize), None
+        width = self.width - (self.spare and not recipe.normalize)
+        whitening, factor = scatter.whitening.start(recipe.shrinkage, width)
         if recipe.pull is not None:
-            chunks = [(scatter.coordinates(rows), self.codes[rows]) for rows in self._chunk_rows]
+            chunks = [
+                (scatter.coordinates(one), self.codes[one], self.groups[one]) for one in self._chunk_rows
+            ]
             factor, loss = self._refined(chunks, whitening, factor, recipe, on_step)
         return Projection(scatter.mean, scatter.in_columns(whitening @ factor), recipe.normalize, loss)
 
     def _refined(
         self,
-        chunks: list[tuple[Tensor, Tensor]],
+        chunks: list[Chunk],
         whitening: Tensor,
         start: Tensor,
         recipe: Recipe,
@@ -100,5 +116,13 @@ class Fitter:
             apart = (factor.T @ factor).square().sum() - 2 * (start.T @ factor).square().sum() + width
             return loss.of(chunks, whitening @ factor) + weight * apart / width
 
-        result = minimize(cost, [factor], tolerance=1e-3, max_iterations=self.iterations, callback=on_step)
+        def is_near(step: Any) -> bool:
+            """A stop by the callback spares the solver's proof that this is a minimum."""
+            if on_step is not None:
+                on_step(step)
+            return bool(step.gradient_norm < _FLAT)
+
+        result = minimize(
+            cost, [factor], tolerance=_FLAT / 10, max_iterations=self.iterations, callback=is_near
+        )
         return factor.detach(), result.value

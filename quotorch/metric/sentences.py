@@ -7,8 +7,13 @@ import torch
 from torch import Tensor
 
 
-def append_projection(model: Any, matrix: Tensor, mean: Tensor, *, normalize: bool) -> None:
-    """Make a `SentenceTransformer` give matrix @ (x − mean), where it gave x."""
+def append_projection(
+    model: Any, matrix: Tensor, mean: Tensor, *, normalize: bool, unit_inputs: bool = False
+) -> None:
+    """Make a `SentenceTransformer` give matrix @ (x − mean), where it gave x.
+
+    With `unit_inputs`, x is first scaled to length one, as `encode` does when it is asked to.
+    """
     if not all(hasattr(model, name) for name in ("encode", "append", "truncate_dim")):
         raise TypeError(f"model is a {type(model).__name__}: give a SentenceTransformer")
     dense_class, normalize_class = _module_classes()
@@ -20,15 +25,18 @@ def append_projection(model: Any, matrix: Tensor, mean: Tensor, *, normalize: bo
             "give the model that made the features, and append to it only once"
         )
     matrix, mean = matrix.detach().double(), mean.detach().double()
-    with torch.random.fork_rng(devices=[]):
-        dense = dense_class(
-            width,
-            len(matrix),
-            activation_function=torch.nn.Identity(),
-            # `encode` truncates after the last module, so the map must now ignore those columns itself.
-            init_weight=torch.nn.functional.pad(matrix, (0, width - given)).contiguous(),
-            init_bias=-matrix @ mean,
-        )
+
+    def dense(weight: Tensor, bias: Tensor) -> Any:
+        with torch.random.fork_rng(devices=[]):
+            linear = {"activation_function": torch.nn.Identity(), "init_bias": bias}
+            return dense_class(weight.shape[1], len(weight), init_weight=weight.contiguous(), **linear)
+
+    modules = []
+    if given < width:  # `encode` truncates after the last module, so a module must now do that
+        modules.append(dense(torch.eye(given, width), torch.zeros(given)))
+    if unit_inputs and not isinstance([*model, *modules][-1], normalize_class):
+        modules.append(normalize_class())
+    modules += [dense(matrix, -matrix @ mean), *[normalize_class()] * normalize]
     dtype = next((one.dtype for one in model.parameters() if one.is_floating_point()), torch.float32)
     if dtype.itemsize < 4:
         warnings.warn(
@@ -36,8 +44,8 @@ def append_projection(model: Any, matrix: Tensor, mean: Tensor, *, normalize: bo
             "rounding errors, so the embeddings may be far from the fitted ones: use the model in float32",
             stacklevel=3,
         )
-    for module in (dense.to(model.device, dtype), *[normalize_class()] * normalize):
-        model.append(module.train(model.training))
+    for module in modules:
+        model.append(module.to(model.device, dtype).train(model.training))
     model.truncate_dim = None
     model.similarity_fn_name = "cosine" if normalize else "euclidean"
 

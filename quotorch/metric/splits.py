@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from quotorch.metric.copies import copies_in, first_of, joined, links_within
+
 _CHUNK_ROWS = 2000
 _LEAST_PIECE = 8  # a class is spread over chunks in pieces of at least this many rows
-_RARE = 0.02
 MOST_SCORED = 6000  # scoring takes time in the square of this
 
 
@@ -47,6 +48,17 @@ def some_rows(codes: Tensor, rows: Tensor, most: int, seed: int) -> Tensor:
     return torch.cat(into_chunks(codes, rows, seed)[: max(1, most // _CHUNK_ROWS)]).sort().values
 
 
+def groups_of(x: Tensor, codes: Tensor, given: Tensor | None = None) -> Tensor:
+    """A number for each row, which it shares with its near copies and with the rows of its `given` group.
+
+    If that leaves too few to divide, the copies are the data's own clusters or codes, and count as samples.
+    """
+    rows = torch.arange(len(codes))
+    given = rows if given is None else given
+    groups = joined(len(rows), torch.cat([links_within(copies_in(x, codes)), links_within(given)]))
+    return given if split(codes, rows, 0.2, by_classes=False, seed=0, groups=groups) is None else groups
+
+
 def split(
     codes: Tensor,
     rows: Tensor,
@@ -56,43 +68,50 @@ def split(
     seed: int,
     fold: int = 0,
     kept: Tensor | None = None,
+    groups: Tensor | None = None,
 ) -> Split | None:
     """Hold out a share in the way that is asked for, or else in the other. None if neither is possible.
 
-    Each part must have two classes of two rows. That takes four classes, or two classes of four rows.
-    Each `fold` holds out the next share. The rows that are marked as `kept` are held out only with their
-    whole class.
+    Each `fold` holds out the next share. No group is on both sides. The rows that are marked as `kept` are
+    held out only with their whole class.
     """
-    mixed = _Shuffled(codes, rows, seed, kept)
-    spare = mixed.sizes if kept is None else mixed.classes.bincount(~kept[mixed.rows])
-    paired, divisible = mixed.sizes >= 2, (mixed.sizes >= 4) & (spare >= 2)
-    can_classes, can_samples = int(paired.sum()) >= 4, int(divisible.sum()) >= 2
-    if not (can_classes or can_samples):
-        return None
+    groups = torch.arange(len(codes)) if groups is None else groups
+    leaders, spanning = torch.arange(len(codes)), int(codes.max()) + 1
+    leaders[rows] = rows[first_of(groups[rows])]
+    # A group is drawn through its first row, among those of its class or among those that span classes.
+    strata = codes.index_fill(0, leaders[rows][codes[rows] != codes[leaders[rows]]], spanning)
+    kept = None if kept is None else kept.index_fill(0, leaders[kept], True)
+    drawn = _Shuffled(strata, leaders[rows].unique(), seed, kept)
+    free = torch.ones(len(drawn.rows), dtype=torch.bool) if kept is None else ~kept[drawn.rows]
+    spans = strata[drawn.rows] == spanning
+    sizes = drawn.sizes[drawn.classes]
+    divisible = (sizes + spans >= 4) & (drawn.classes.bincount(free)[drawn.classes] >= 2)
+    counts = (share * sizes).round().long().clamp_min(2)
+    held = divisible & free & ((drawn.places - fold * counts) % sizes < counts)
+
+    def in_groups(mask: Tensor) -> Tensor:
+        return torch.isin(leaders[rows], drawn.rows[mask])
+
+    def usable(of_classes: bool, fitted: Tensor, scored: Tensor) -> Split | None:
+        """It takes two classes to fit to, and two in which a query can find a row of another group."""
+        fitted, scored = rows[fitted].sort().values, rows[scored].sort().values
+        if int((codes[fitted].bincount() > 1).sum()) < 2 or len(paired_classes(codes, scored, groups)) < 2:
+            return None
+        return Split(of_classes, fitted, some_rows(codes, scored, MOST_SCORED, seed))
+
+    of_samples = usable(False, ~in_groups(held), in_groups(held))
+    paired = paired_classes(codes, rows, groups)
     # If few rows are in classes large enough to divide, those would be no fair sample of the data.
-    samples_suit = can_samples and 4 * mixed.sizes[divisible].sum() >= mixed.sizes[paired].sum()
-    by_classes = can_classes and (by_classes or not bool(samples_suit))
-    if by_classes:
-        count = max(2, round(share * int(paired.sum())))
-        held = (paired & ((paired.cumsum(0) - 1 - fold * count) % paired.sum() < count))[mixed.classes]
-    else:
-        counts = ((share * mixed.sizes).round().long().clamp_min(2) * divisible)[mixed.classes]
-        held = (mixed.places - fold * counts) % mixed.sizes[mixed.classes] < counts
-        held &= True if kept is None else ~kept[mixed.rows]
-    fitted, scored = (mixed.rows[mask].sort().values for mask in (~held, held))
-    return Split(by_classes, fitted, some_rows(codes, scored, MOST_SCORED, seed))
+    samples_suit = 4 * in_groups(divisible).sum() >= torch.isin(codes[rows], paired).sum()
+    if len(paired) < 4 or (of_samples and samples_suit and not by_classes):
+        return of_samples
+    order = codes[_Shuffled(codes, rows, seed).rows].unique_consecutive()
+    order, count = order[torch.isin(order, paired)], max(2, round(share * len(paired)))
+    new = torch.isin(codes[rows], order.roll(-fold * count)[:count])
+    return usable(True, ~new & ~in_groups(spans & held), new & ~in_groups(spans & ~held)) or of_samples
 
 
-def without_copies(x: Tensor, codes: Tensor) -> Tensor:
-    """The rows to divide: one of each set of equal ones, as a copy on both sides would flatter the scores.
-
-    If copies are rare, or nearly all there is, every row stays.
-    """
-    factors, hashes = torch.randint(2**62, (2 * x.shape[1],), generator=torch.Generator().manual_seed(0)), []
-    for part in x.split(4096):
-        bits = part.cpu().contiguous().view(torch.int32).long()
-        hashes.append((bits * factors[: bits.shape[1]]).sum(1))
-    sets, rows = (torch.cat(hashes) + codes).unique(return_inverse=True)[1], torch.arange(len(x))
-    firsts = rows.new_zeros(int(sets.max()) + 1).scatter_reduce(0, sets, rows, "amin", include_self=False)
-    can_divide = split(codes, firsts, 0.2, by_classes=False, seed=0) is not None
-    return firsts.sort().values if can_divide and len(firsts) < (1 - _RARE) * len(rows) else rows
+def paired_classes(codes: Tensor, rows: Tensor, groups: Tensor) -> Tensor:
+    """The classes that these rows have in two groups or more."""
+    own = groups[rows]
+    return codes[rows][own != own[first_of(codes[rows])]].unique()

@@ -22,6 +22,7 @@ from quotorch.models.backbones import Backbone
 from quotorch.models.text import TextEncoder
 
 Inputs = Sequence[str | os.PathLike[str] | Image.Image] | Any
+_HEIGHT = 3  # at a third of it from the centre, radial distances shrink by 5 % more than the others
 
 
 def build_layer(kind: str, features: int, dim: int, *, metric: str | None = None) -> nn.Linear:
@@ -55,22 +56,45 @@ class Architecture:
     head: str
     metric: str | None
     relation: bool
+    constant: bool = False  # whether the last of the `dim` coordinates is a constant, before the scaling
 
 
+@with_added_attributes
 class Head(nn.Module):
-    """Centre the features, project them, and scale the result to length one."""
+    """Centre the features, project them, and scale the result to length one.
+
+    The scaling forgets how far a point is from the centre, unless a constant coordinate is added first. That
+    puts the points on a small cap of the sphere, where their distances keep nearly their ratios.
+    """
 
     center: Tensor
+    height: Tensor
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.register_buffer("center", torch.zeros(architecture.features))
+        self.constant = architecture.constant
         self.layer = build_layer(
-            architecture.head, architecture.features, architecture.dim, metric=architecture.metric
+            architecture.head,
+            architecture.features,
+            architecture.dim - self.constant,
+            metric=architecture.metric,
         )
+        if self.constant:
+            self.register_buffer("height", torch.ones(1))
 
     def forward(self, features: Tensor) -> Tensor:
-        return unit_length(self.layer(features - self.center))
+        projected = self.layer(features - self.center)
+        if self.constant:
+            projected = torch.cat([projected, self.height.expand(projected.shape[0], 1)], 1)
+        return unit_length(projected)
+
+    @torch.no_grad()
+    def fit_height(self, features: Tensor) -> None:
+        """Make the constant, if there is one, large beside the projections of these features."""
+        if self.constant:
+            projected = self.layer(features.to(self.center.device) - self.center).cpu().double()
+            self.height.fill_(_HEIGHT * float(projected.square().sum(1).mean().sqrt()) or 1.0)
 
 
 @with_added_attributes

@@ -30,16 +30,25 @@ class Run:
         self.checkpoint = self.folder / "checkpoint.safetensors"
         self.weights = self.folder / "model.safetensors"
         self.calibration = self.folder / "calibration.safetensors"  # only a run that held data out has one
+        self.trained_on = self.folder / "trained_on.safetensors"  # older runs have none
         self.report = self.folder / "report.html"
         self.scores = self.folder / "scores.json"
         self.ticket = self.folder / ".job.json"  # there while a server trains for this folder
 
     def finished_files(self) -> list[Path]:
         """The files of a finished run, in the order in which they must be written."""
-        return [self.plan, self.description, self.weights, self.calibration, self.report, self.scores]
+        return [
+            self.plan,
+            self.description,
+            self.weights,
+            self.calibration,
+            self.trained_on,
+            self.report,
+            self.scores,
+        ]
 
     def optional_files(self) -> list[Path]:
-        return [self.plan, self.calibration]
+        return [self.plan, self.calibration, self.trained_on]
 
     def state(self) -> Literal["new", "begun", "unfinished", "finished"]:
         """A "begun" run has settings, but no checkpoint or weights, and so may be overwritten."""
@@ -100,10 +109,15 @@ class Run:
     def record(self, description: Description) -> None:
         storage.write_json(self.description, description)
 
-    def keep(self, model: Embedder, calibration: Calibration | None) -> None:
+    def keep(self, model: Embedder, calibration: Calibration | None, digests: torch.Tensor) -> None:
+        """`digests` are those of the samples that the model was trained on."""
+        storage.write_tensors(self.trained_on, {"digests": digests.unique()})
         storage.write_tensors(self.weights, model.state_dict())
         if calibration is not None:
             calibration.write(self.calibration)
+
+    def training_digests(self) -> torch.Tensor | None:
+        return storage.read_tensors(self.trained_on)[0].get("digests") if self.trained_on.exists() else None
 
     def finish(self, report: str, summary: Summary) -> None:
         write_bytes(self.report, report.encode(errors="replace"))

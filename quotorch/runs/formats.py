@@ -54,7 +54,9 @@ class Description(StoredPlan):
 
     def trained_columns(self) -> Columns:
         """The columns of the table that it was trained on, which other tables are likely to have too."""
-        columns = self.columns or Columns.named_in(self.settings)
+        columns = replace(
+            self.columns or Columns.named_in(self.settings), group=self.settings.get("group_column")
+        )
         return replace(columns, text="text") if self.text and not columns.inputs() else columns
 
     @classmethod
@@ -89,7 +91,7 @@ class Summary(Versioned):
     validation: Part
     scores: dict[Literal["untrained", "pca", "trained"], dict[str, Any]] = Field(min_length=3)
     criterion: str  # the score that picked the best epoch
-    unscaled_map_at_r: float | None = None  # of the untrained features, if length one makes them worse
+    unscaled_map_at_r: float | None = None  # of the untrained features, if they count without length one
     gain: dict[Literal["map_at_r"], list[float]] | None = None  # its 95 % interval, if it can be told
     helped: bool
     best_epoch: int

@@ -5,7 +5,6 @@ from quotorch.runs.formats import Summary
 from quotorch.runs.scores import Scores
 
 _NEARLY_PERFECT = 0.99
-_FAR_AHEAD = 0.1  # of MAP@R
 
 
 def named_scores(summary: Summary) -> dict[str, Scores]:
@@ -51,11 +50,6 @@ def verdict(summary: Summary) -> list[str]:
         f"Training {'helped' if summary.helped else unclear}: {name} is {trained:.1f}, against {raw:.1f} for "
         f"the untrained features and {pca:.1f} for PCA."
     ]
-    if summary.unscaled_map_at_r is not None:
-        lines.append(
-            "Without being scaled to length one, the untrained features have a MAP@R of "
-            f"{100 * summary.unscaled_map_at_r:.1f}."
-        )
     if summary.gain is not None:
         low, high = (100 * end for end in summary.gain["map_at_r"])
         lines.append(
@@ -92,8 +86,6 @@ def _remedies(summary: Summary, ahead: bool) -> list[str]:
     """`ahead` is whether the trained model scored best, though perhaps by luck."""
     if summary.scores["untrained"][summary.criterion] > _NEARLY_PERFECT:
         return ["nothing, as the untrained features are already nearly perfect here"]
-    if (summary.unscaled_map_at_r or 0) > summary.scores["trained"]["map_at_r"] + _FAR_AHEAD:
-        return ["`MetricLearner` in Python, which unlike a run need not scale its embeddings to length one"]
     more = "more classes" if summary.held_out == "classes" else "more samples of each class"
     remedies = [f"{more}, or a larger --validation, to tell a gain from luck" if ahead else more]
     if summary.dim < summary.features:

@@ -57,16 +57,13 @@ class Classifier:
             gap = new**2 - _bound(self._stored.trained_distances, accept, what) ** 2
             squared = max(squared + share * gap, squared / 4)  # PCA spreads its own samples instead
         if share > 0.5 and self._stored.notes.held_out == "classes":
-            warnings.warn(
-                "the run held out whole classes, so on its own training data it accepts more than is asked: "
-                "give --calibration, or train with --no-unseen-classes",
-                stacklevel=3,
+            raise UserError(
+                "the run held out whole classes, so it can't tell how far new samples lie from its training "
+                f"data: train with --no-unseen-classes, or {_REMEDY}"
             )
         if 5 * (lone := int((self.codes.bincount() == 1).sum())) > len(self.classes):
-            warnings.warn(
-                f"{lone:,} classes have one item, so more of their queries are refused than is asked: "
-                "give --calibration samples of all classes",
-                stacklevel=3,
+            raise UserError(
+                f"{lone:,} classes have one item, so nothing shows how far their queries lie: {_REMEDY}"
             )
         return Rule(math.sqrt(squared), self._odds)
 

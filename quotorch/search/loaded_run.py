@@ -33,7 +33,7 @@ Data = Any  # a path; X, (X, y) or (X, y, ids) in memory; or, as a query, a sent
 _MACHINE_OPTIONS = ("device", "precision", "workers", "progress")
 _OPTIONS = (
     *_MACHINE_OPTIONS,
-    *(f"{role}_column" for role in ("id", "label", "path", "text", "embedding")),
+    *(f"{role}_column" for role in ("id", "label", "path", "text", "embedding", "group")),
     "feature_columns",
     "exact_labels",
     "keep_extremes",
@@ -94,6 +94,8 @@ class LoadedRun:
         inputs, y, ids = (None, None, None) if path else _unpacked(data)
         table = Path(labels).expanduser() if labels else path
         columns = self.columns if labels or column_names(inputs) or _is_table(path) else GUESSED
+        if path is not None and path.suffix.lower() == ".npz" and labelled:
+            columns = replace(columns, group=self.columns.group)
         if is_query or y is not None:
             columns = replace(columns, label=None)
         if ids is not None or (may_lack_ids and columns.id and not _has_column(table or inputs, columns.id)):

@@ -13,8 +13,9 @@ from torch import Tensor
 from quotorch._util.errors import UserError
 from quotorch._util.labels import encode_labels
 from quotorch.data.samples import some_of
-from quotorch.evaluation._nearest import SAME
-from quotorch.evaluation._retrieval import QueryScores, score_queries
+from quotorch.evaluation._nearest import SAME, Apart
+from quotorch.evaluation._own_rows import own_rows
+from quotorch.evaluation._retrieval import QueryScores, classmates_of, score_queries
 from quotorch.search.items import Items
 
 _LISTED = 10
@@ -28,37 +29,47 @@ class QueryGallery:
     classes: list[str]
     codes: Tensor
     gallery_codes: Tensor
-    own_rows: Tensor  # the row at which the gallery holds each query, or -1
+    apart: Apart  # a query finds neither itself nor its group
 
     @classmethod
-    def of(cls, queries: Items, gallery: Items | None, *, by_file: bool) -> "QueryGallery":
-        """`by_file` is for images, which are also the same item if they are the same file."""
+    def of(
+        cls, queries: Items, gallery: Items | None, groups: list[list[str] | None], *, by_file: bool
+    ) -> "QueryGallery":
+        """`groups` has those of the queries and of the gallery, where they are known.
+
+        `by_file` is for images, which are also the same item if they are the same file.
+        """
         known = queries if gallery is None else gallery
         classes, (codes, gallery_codes) = encode_labels(queries.labels, known.labels)
         if len(gallery_codes.unique()) < 2:
             where = "the data" if gallery is None else "the gallery"
             raise UserError(f"{where} has only one class, so every search would be right: give two or more")
-        own_rows = torch.arange(len(codes)) if gallery is None else _own_rows(queries, gallery, by_file)
-        task = cls(queries, known, classes, codes, gallery_codes, own_rows)
+        if groups[0] and groups[-1]:
+            asked, numbers = encode_labels(groups[0], groups[-1])[1]
+        else:
+            asked = numbers = torch.arange(len(known))
+            if gallery is not None:
+                asked = _same_items(queries, gallery, by_file)
+                equal = own_rows(queries.vectors, codes, gallery.vectors, gallery_codes)
+                asked = asked if equal is None else torch.where(asked < 0, equal, asked)
+        task = cls(queries, known, classes, codes, gallery_codes, (asked, numbers))
         task._say_what_is_left_out()
         return task
 
     @functools.cached_property
     def scorable(self) -> Tensor:
         """Which queries have a classmate to find."""
-        return self.gallery_codes.bincount(minlength=len(self.classes))[self.codes] > (self.own_rows >= 0)
+        return classmates_of(self.codes, self.gallery_codes, self.apart) > 0
 
     @functools.cached_property
     def found(self) -> tuple[Tensor, Tensor]:
         """Each query's distances to its nearest items, and their rows."""
-        apart = (self.own_rows, torch.arange(len(self.gallery)))
-        return self.gallery.search.nearest(self.queries.vectors, SHOWN_MATCHES, apart=apart)
+        return self.gallery.search.nearest(self.queries.vectors, SHOWN_MATCHES, apart=self.apart)
 
     def score(self, queries: Tensor, gallery: Tensor | None, largest_k: int) -> QueryScores:
         """Score the same queries and gallery in any space."""
-        if gallery is None:
-            return score_queries(queries, self.codes, largest_k)
-        return score_queries(queries, self.codes, largest_k, gallery, self.gallery_codes, self.own_rows >= 0)
+        gallery_codes = None if gallery is None else self.gallery_codes
+        return score_queries(queries, self.codes, largest_k, gallery, gallery_codes, self.apart)
 
     def counts(self) -> dict[str, Any]:
         return {
@@ -111,7 +122,8 @@ class QueryGallery:
         lost = self.codes[~self.scorable]
         names = some_of([repr(self.classes[code]) for code in lost.unique().tolist()])
         if self.gallery is self.queries:
-            said = f"{len(lost)} classes have one sample, which is searched for but never a query"
+            what = "sample" if self.apart[1].bincount().max() == 1 else "group"
+            said = f"{len(lost.unique())} classes have one {what}, which is searched for but never a query"
         else:
             said = f"{len(lost):,} queries are not scored, as their class is not in the gallery: {names}"
         if len(lost) == len(self.codes):
@@ -129,12 +141,15 @@ class QueryGallery:
             )
 
 
-def _own_rows(queries: Items, gallery: Items, by_file: bool) -> Tensor:
-    """Two files may each count their ids from 1, so the label and the embedding must agree too."""
+def _same_items(queries: Items, gallery: Items, by_file: bool) -> Tensor:
+    """The row at which the gallery holds each query, or −1.
+
+    Two files may each count their ids from 1, so the label and the embedding must agree too.
+    """
     keys = [(queries.ids.tolist(), gallery.ids.tolist())]
     if by_file:
         keys.append(([*map(os.path.realpath, queries.names)], [*map(os.path.realpath, gallery.names)]))
-    own_rows = torch.full((len(queries),), -1)
+    same = torch.full((len(queries),), -1)
     for asked, known in keys:
         rows: dict[str, list[int]] = {key: [] for key in asked}
         for row, key in enumerate(known):
@@ -145,5 +160,5 @@ def _own_rows(queries: Items, gallery: Items, by_file: bool) -> Tensor:
             if alike:
                 nearest = (gallery.vectors[alike] - queries.vectors[query]).norm(dim=1).min(0)
                 if nearest.values < (10 * SAME if by_file else SAME):  # a backbone's precision may differ
-                    own_rows[query] = alike[nearest.indices]
-    return own_rows
+                    same[query] = alike[nearest.indices]
+    return same

@@ -21,13 +21,13 @@ from quotorch.data import Samples
 from quotorch.data.groups import in_groups
 from quotorch.data.notes import in_role
 from quotorch.evaluation._gain import gain_interval
-from quotorch.evaluation._retrieval import QueryScores
+from quotorch.evaluation._retrieval import QueryScores, as_they_are, baseline
 from quotorch.runs.scores import Scores, as_stored, few_shot_scores
 from quotorch.search.items import Items
 from quotorch.search.loaded_run import Data, Embedded, LoadedRun, Location
 from quotorch.search.query_gallery import QueryGallery
 
-_NOTICEABLE = 0.001  # the smallest difference that the tables show
+_MOST_TRAINED_ON = 0.1  # of the queries. With more, the scores say little of new data.
 
 
 def evaluate(
@@ -56,7 +56,8 @@ def evaluate(
         split: Which part of divided queries to read: `"train"`, `"test"` or `"all"`.
         labels: The file of labels for queries in an `.npy`.
         gallery_labels: The file of labels for a gallery in an `.npy`.
-        **options: Where to compute, and a table's columns, as for `Index`.
+        **options: Where to compute, and a table's columns, as for `Index`. With `group_column`, by
+            default the run's, a query never finds its own group.
 
     Returns:
         What `quotorch evaluate --json` prints.
@@ -67,29 +68,39 @@ def evaluate(
     loaded = LoadedRun(run, options)
     page = None if report is None else _page_path(report)
     asked, known = _read(loaded, queries, gallery, split, labels, gallery_labels)
+    seen = _trained_on(loaded, asked.samples)
+    groups = [one.samples.notes.get("group") if one.samples else None for one in (asked, known or asked)]
     task = QueryGallery.of(
-        asked.items, None if known is None else known.items, by_file=loaded.model.backbone is not None
+        asked.items, known and known.items, groups, by_file=loaded.model.backbone is not None
     )
-    spaces = [(asked.items.vectors, None if known is None else known.items.vectors)]
-    raw = _untrained(loaded, asked, known)
-    if raw is not None:
-        spaces.append((unit_length(raw[0]), None if raw[1] is None else unit_length(raw[1])))
-    scored, tables = [], []
+    raw, largest_k = _untrained(loaded, asked, known), max(ks, default=1)
     with Bar(
-        total=len(spaces) * (1 + clustering), desc="scoring", disable=not loaded.machine.progress, delay=1
+        total=1 + (raw is not None), desc="scoring", disable=not loaded.machine.progress, delay=1
     ) as bar:
-        for space in spaces:
-            scored.append(task.score(*space, max(ks, default=1)))
-            tables.append(as_stored(scored[-1].averaged(ks)))
+
+        def table_of(scores: QueryScores, queries: Tensor) -> Scores:
+            clusters = (
+                dataclasses.asdict(evaluation.clustering(queries, asked.items.labels)) if clustering else {}
+            )
             bar.update()
-            if clustering:
-                tables[-1] |= dataclasses.asdict(evaluation.clustering(space[0], asked.items.labels))
-                bar.update()
-    result = tables[0] | task.counts() | {"untrained": None, "gain": None}
-    if raw is not None:
-        result |= {"untrained": tables[1], "gain": _gain(*scored, fixed_gallery=known is not None)}
-        result |= _unscaled(task, raw, tables[1]["map_at_r"])
-    result |= {"worst_classes": task.worst_classes(*scored), "confusions": task.confusions()}
+            return as_stored(scores.averaged(ks)) | clusters
+
+        trained = task.score(asked.items.vectors, None if known is None else known.items.vectors, largest_k)
+        result = table_of(trained, asked.items.vectors) | task.counts() | {"untrained": None, "gain": None}
+        result["trained_on"] = None if seen is None else int(seen.sum())
+        untrained = None
+        if raw is not None:
+            features, references = raw
+            scale, untrained = baseline(
+                lambda scale: task.score(
+                    scale(features), None if references is None else scale(references), largest_k
+                )
+            )
+            result["untrained"] = table_of(untrained, scale(features))
+            result["gain"] = _gain(task, trained, untrained, seen)
+            if scale is as_they_are:
+                result["unscaled_map_at_r"] = result["untrained"]["map_at_r"]
+    result |= {"worst_classes": task.worst_classes(trained, untrained), "confusions": task.confusions()}
     if page is not None:
         from quotorch.search.pages import write_evaluation
 
@@ -105,14 +116,22 @@ def evaluate_episodes(
     read = _read_queries(loaded, data, split, labels, may_lack_ids=False)
     loaded.check_columns_were_used()
     asked = loaded.embed(read)
-    _warn_if_trained_on(loaded, asked.samples)
+    seen = _trained_on(loaded, asked.samples)
     sizes, shots = torch.tensor(list(Counter(asked.items.labels).values())), given.get("shots", 1)
     usual = {"ways": 5, "shots": shots, "queries": max(1, min(5, int(sizes.min()) - shots)), "episodes": 2000}
     vectors, classes = asked.items.vectors.to(loaded.machine.device), asked.items.labels
     scores = few_shot_scores(vectors, classes, loaded.model.comparer, **usual | given)
     raw = _untrained(loaded, asked, None)
-    untrained = raw and few_shot_scores(unit_length(raw[0]), classes, **usual | given)
-    return scores | {"samples": len(classes), "classes": len(sizes), "untrained": untrained}
+    untrained = raw and max(
+        (few_shot_scores(one, classes, **usual | given) for one in (unit_length(raw[0]), raw[0])),
+        key=lambda scores: scores["accuracy"],
+    )
+    counts = {
+        "samples": len(classes),
+        "classes": len(sizes),
+        "trained_on": None if seen is None else int(seen.sum()),
+    }
+    return scores | counts | {"untrained": untrained}
 
 
 def _read(
@@ -134,7 +153,6 @@ def _read(
         known, gallery = asked, queries
     loaded.check_columns_were_used()
     if isinstance(asked, Samples):
-        _warn_if_trained_on(loaded, asked)
         asked = in_role(asked, "query", queries)
     if isinstance(known, Samples):
         known = in_role(known, "gallery", gallery)
@@ -148,16 +166,28 @@ def _read_queries(
     return loaded.read(data, labelled=True, split=part, labels=labels, may_lack_ids=may_lack_ids)
 
 
-def _warn_if_trained_on(loaded: LoadedRun, samples: Samples | None) -> None:
+def _trained_on(loaded: LoadedRun, samples: Samples | None) -> Tensor | None:
+    """Which samples the model was trained on, if that can be told. It warns of many."""
     if samples is None:
-        return
-    description = loaded.description
-    readings = [samples, dataclasses.replace(samples, groups=None)]
-    if description.settings.get("grouped"):
-        with contextlib.suppress(UserError):
-            readings.append(in_groups(samples))
-    if description.data_fingerprint in {one.paired().fingerprint() for one in readings}:
-        warnings.warn("this is the data that the run was trained on, so the scores flatter it", stacklevel=1)
+        return None
+    digests, description = loaded.run.training_digests(), loaded.description
+    if digests is not None:
+        seen = torch.isin(samples.digests(), digests)
+    else:  # a run that stored none knows its data only as a whole
+        readings = [samples, dataclasses.replace(samples, groups=None)]
+        if description.settings.get("grouped"):
+            with contextlib.suppress(UserError):
+                readings.append(in_groups(samples))
+        if description.data_fingerprint not in {one.paired().fingerprint() for one in readings}:
+            return None
+        seen = torch.ones(len(samples), dtype=torch.bool)
+    if seen.sum() > _MOST_TRAINED_ON * len(seen):
+        warnings.warn(
+            f"{int(seen.sum()):,} of the {len(seen):,} samples are data that the run was trained on, so the "
+            "scores flatter it",
+            stacklevel=1,
+        )
+    return seen
 
 
 def _untrained(
@@ -175,24 +205,24 @@ def _untrained(
     return None
 
 
-def _gain(trained: QueryScores, untrained: QueryScores, *, fixed_gallery: bool) -> dict[str, list[float]]:
+def _gain(
+    task: QueryGallery, trained: QueryScores, untrained: QueryScores, seen: Tensor | None
+) -> dict[str, list[float] | None]:
+    """The intervals, from the queries that the model has not `seen`. None if it has seen many."""
     gains = {
         "map_at_r": trained.average_precision - untrained.average_precision,
         "recall_at_1": (trained.first_hit == 1).double() - (untrained.first_hit == 1).double(),
     }
+    new = torch.ones_like(trained.rows, dtype=torch.bool) if seen is None else ~seen[trained.rows]
+    if (~new).sum() > _MOST_TRAINED_ON * len(new):
+        return dict.fromkeys(gains)
+    numbers = task.apart[0][trained.rows]
+    units = torch.where(numbers < 0, -1 - trained.rows, numbers)[new]  # a group is one observation
+    fixed_gallery = task.gallery is not task.queries
     return {
-        name: list(gain_interval(each, trained.codes, new_classes=False, fixed_gallery=fixed_gallery))
+        name: list(gain_interval(each[new], units, fixed_gallery=fixed_gallery))
         for name, each in gains.items()
     }
-
-
-def _unscaled(task: QueryGallery, raw: tuple[Tensor, Tensor | None], scaled: float) -> dict[str, float]:
-    """The untrained features' MAP@R as they are, if scaling them to length one made it worse."""
-    lengths = raw[0].norm(dim=1)
-    if float(lengths.max()) < 1.01 * float(lengths.min()):
-        return {}
-    unscaled = float(task.score(*raw, 1).average_precision.mean())
-    return {"unscaled_map_at_r": unscaled} if unscaled > scaled + _NOTICEABLE else {}
 
 
 def _page_path(report: Location) -> Path:

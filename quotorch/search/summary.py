@@ -30,20 +30,19 @@ def named_scores(name: str, result: dict[str, Any]) -> dict[str, Scores]:
 def about_the_gain(result: dict[str, Any]) -> list[str]:
     if not result.get("gain"):
         return []
+    if result["gain"]["map_at_r"] is None:
+        return [
+            f"No gain can be told, as the model was trained on {result['trained_on']:,} of these "
+            f"{result['samples']:,} samples. Give data that it has not seen."
+        ]
     (low, high), (least, most) = (
         [100 * end for end in result["gain"][key]] for key in ("map_at_r", "recall_at_1")
     )
     verdict = "beats" if low > 0 else "is worse than" if high < 0 else "doesn't clearly differ from"
-    lines = [
+    return [
         f"In MAP@R the model {verdict} its untrained features. With 95 % confidence, it gains {low:+.1f} to "
         f"{high:+.1f} points of MAP@R, and {least:+.1f} to {most:+.1f} of R@1."
     ]
-    if "unscaled_map_at_r" in result:
-        lines.append(
-            "Without being scaled to length one, the untrained features have a MAP@R of "
-            f"{100 * result['unscaled_map_at_r']:.1f}."
-        )
-    return lines
 
 
 def worst_classes(result: dict[str, Any]) -> Table:

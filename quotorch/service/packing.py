@@ -9,11 +9,12 @@ from typing import IO, Any
 import numpy as np
 
 from quotorch.data import Samples
-from quotorch.service.uploads import COLUMNS, LISTING, TEXTS, PackedTexts
+from quotorch.service.uploads import COLUMNS, GROUPS, LISTING, TEXTS, PackedTexts
 
 
 def pack(samples: Samples, file: IO[bytes]) -> None:
     columns: dict[str, Any] = {COLUMNS: json.dumps(vars(samples.columns))} if samples.columns else {}
+    groups = samples.notes.get("group")
     if samples.features is not None:
         arrays: dict[str, Any] = {
             "features": samples.features.numpy(),
@@ -22,11 +23,15 @@ def pack(samples: Samples, file: IO[bytes]) -> None:
         }
         if samples.groups:
             arrays["groups"] = samples.groups
+        if groups:
+            arrays[GROUPS] = groups
         np.savez(file, **(arrays | columns))
         return
     with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
         if samples.is_text:
-            texts = PackedTexts(texts=samples.names, labels=samples.labels, columns=samples.columns)
+            texts = PackedTexts(
+                texts=samples.names, labels=samples.labels, columns=samples.columns, groups=groups
+            )
             archive.writestr(TEXTS, json.dumps(texts.model_dump()), zipfile.ZIP_DEFLATED)
             return
         labels = {}
@@ -34,4 +39,6 @@ def pack(samples: Samples, file: IO[bytes]) -> None:
             name = os.fsencode(Path(path).name).decode(errors="replace").replace("\\", "_")
             archive.write(path, f"{row}/{name}")
             labels[f"{row}/{name}"] = label
+        if groups:
+            columns[GROUPS] = json.dumps(groups)
         archive.writestr(LISTING, json.dumps(labels | columns))

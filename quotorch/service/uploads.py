@@ -26,6 +26,7 @@ LISTING = ".quotorch-labels.json"
 TEXTS = ".quotorch-texts.json"
 TABLE = ".quotorch-table"  # with its suffix, the name of a table that was sent as it is
 COLUMNS = "quotorch_columns"  # the array or listing entry that says what table the samples came from
+GROUPS = "quotorch_groups"  # the one that holds the groups of --group-column
 ENTRY_BYTES = 1000  # of an archive's directory, or of the listing, for one file
 
 
@@ -33,14 +34,23 @@ class PackedTexts(BaseModel):
     texts: list[str]
     labels: list[str]
     columns: Columns | None
+    groups: list[str] | None = None
 
 
 def samples_in(folder: Path, settings: Mapping[str, Any], limits: Limits = UNLIMITED) -> Samples:
     """Tables of paths and published layouts are not read, as they could name any file of the server."""
     exact = bool(settings.get("exact_labels"))
     samples = _read(folder, Columns.named_in(settings), limits, exact_labels=exact)
+    groups = samples.notes.get("group", [])
+    if len(groups) != len(samples) * bool(settings.get("group_column")):
+        raise UserError("the upload must have a group for each sample if group_column is set, and else none")
     # A file of a few bytes can repeat one long text in every row.
-    texts = (*samples.labels, *(samples.groups or ()), *(() if samples.kind == "images" else samples.names))
+    texts = (
+        *samples.labels,
+        *(samples.groups or ()),
+        *groups,
+        *(() if samples.kind == "images" else samples.names),
+    )
     at_most(limits.text, max(map(len, texts), default=0), "a text's length")
     at_most(limits.text_mb, sum(map(len, texts)) // 10**6, "the text, in millions of characters,")
     return samples.checked("the upload", labelled=True, exact_labels=exact)
@@ -48,7 +58,7 @@ def samples_in(folder: Path, settings: Mapping[str, Any], limits: Limits = UNLIM
 
 def _read(folder: Path, columns: Columns, limits: Limits, *, exact_labels: bool) -> Samples:
     if (folder / ARRAYS).is_file():
-        return _arrays(folder / ARRAYS)
+        return _arrays(folder / ARRAYS, columns.group)
     if (folder / TEXTS).is_file():
         return _texts(folder / TEXTS, limits)
     if (folder / LISTING).is_file():
@@ -71,11 +81,11 @@ def as_uploaded(message: object, folder: Path) -> str:
     return text[:LONGEST_MESSAGE]
 
 
-def _arrays(path: Path) -> Samples:
-    samples = read_arrays(path, labelled=True)
+def _arrays(path: Path, group: str | None) -> Samples:
     with naming_damage(path), np.load(path, allow_pickle=False) as arrays:
         text = str(arrays[COLUMNS]) if COLUMNS in arrays.files else None
-    return replace(samples, columns=_columns(text, path))
+        group = GROUPS if GROUPS in arrays.files else group
+    return replace(read_arrays(path, labelled=True, group=group), columns=_columns(text, path))
 
 
 def _columns(text: str | None, source: Path) -> Columns | None:
@@ -88,7 +98,8 @@ def _texts(path: Path, limits: Limits) -> Samples:
     if len(packed.texts) != len(packed.labels):
         raise UserError(f"{path} must have one label for each text")
     at_most(limits.files, len(packed.texts), "the number of texts")
-    return Samples(packed.texts, packed.labels, is_text=True, columns=packed.columns)
+    notes = {"group": packed.groups} if packed.groups else {}
+    return Samples(packed.texts, packed.labels, is_text=True, columns=packed.columns, notes=notes)
 
 
 def _listed(folder: Path) -> Samples:
@@ -100,6 +111,8 @@ def _listed(folder: Path) -> Samples:
         if not labels or not all(isinstance(label, str) for label in labels.values()):
             raise ValueError("labels must be text")
         columns = _columns(labels.pop(COLUMNS, None), folder / LISTING)
-        return Samples([files[name] for name in labels], list(labels.values()), columns=columns)
+        groups = labels.pop(GROUPS, None)
+        notes = {"group": RootModel[list[str]].model_validate_json(groups).root} if groups else {}
+        return Samples([files[name] for name in labels], list(labels.values()), columns=columns, notes=notes)
     except (ValueError, KeyError, AttributeError, RecursionError) as error:
         raise UserError(f"{LISTING} must map files of the archive to their labels: {error!r}") from error

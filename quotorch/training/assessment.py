@@ -1,15 +1,15 @@
 """A model's scores on the held-out data, and an honest answer to whether training helped."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quotorch._util.magnitudes import unit_length
 from quotorch.evaluation._gain import gain_interval
-from quotorch.evaluation._retrieval import score_queries
-from quotorch.metric.splits import MOST_SCORED, some_rows, split
+from quotorch.evaluation._retrieval import as_they_are, baseline
+from quotorch.metric.splits import MOST_SCORED, paired_classes, some_rows, split
 from quotorch.runs.calibration import Calibration
 from quotorch.runs.formats import Part, Pick, Summary
 from quotorch.training.task import Task
@@ -27,10 +27,6 @@ class Outcome:
     calibration: Calibration | None = None
 
 
-def precisions_of(embeddings: Tensor, codes: Tensor) -> Tensor:
-    return score_queries(embeddings, codes, 1).average_precision
-
-
 class CrossedHalves:
     """Scores the picking of a best epoch without its luck.
 
@@ -40,17 +36,22 @@ class CrossedHalves:
     def __init__(self, task: Task, picks: list[Pick]) -> None:
         """`picks` is the state, which a checkpoint saves."""
         holdout, seed = task.plan.holdout, task.settings.seed
-        self.codes, self.picks = task.codes[holdout.validation], picks
-        parts = split(
-            self.codes, torch.arange(len(self.codes)), 0.5, by_classes=holdout.kind == "classes", seed=seed
-        )
+        self.task, self.codes, self.picks = task, task.codes[holdout.validation], picks
+        places, groups = torch.arange(len(self.codes)), task.plan.groups[holdout.validation]
+        parts = split(self.codes, places, 0.5, by_classes=holdout.kind == "classes", seed=seed, groups=groups)
         self.halves: list[Tensor] = []
         if parts is not None and holdout.kind != "nothing":
-            self.halves = [some_rows(self.codes, parts.fitted, MOST_SCORED, seed), parts.scored]
+            halves = [some_rows(self.codes, parts.fitted, MOST_SCORED, seed), parts.scored]
+            self.halves = (
+                halves if all(len(paired_classes(self.codes, one, groups)) for one in halves) else []
+            )
 
     def offer(self, embeddings: Tensor) -> None:
         """Take one epoch's embeddings of the held-out rows."""
-        scores = [precisions_of(embeddings[half], self.codes[half]) for half in self.halves]
+        rows = self.task.plan.holdout.validation
+        scores = [
+            self.task.score_queries(embeddings[one], rows[one]).average_precision for one in self.halves
+        ]
         for side, (own, other) in enumerate(zip(scores, reversed(scores), strict=True)):
             if side == len(self.picks) or float(own.mean()) > self.picks[side].score:
                 self.picks[side : side + 1] = [Pick(score=float(own.mean()), other_half=other.tolist())]
@@ -66,16 +67,17 @@ def summarize(
     """`fair` holds scores of the trained model from rows that chose nothing about it."""
     holdout, settings = task.plan.holdout, task.settings
     rows, features = holdout.validation, task.features[holdout.validation]
-    mean, axes = task.principal_axes(holdout.training)
+    mean, axes = task.principal_axes(holdout.training, min(settings.dim, features.shape[1]))
+    projected = (features - mean) @ axes.T
+    scale = baseline(lambda scale: task.score_queries(scale(features), rows))[0]
+    scale_of_pca = baseline(lambda scale: task.score_queries(scale(projected), rows))[0]
     scores: dict[Any, Any] = {
-        "untrained": task.score(unit_length(features), rows, learned=False),
-        "pca": task.score(unit_length((features - mean) @ axes.T), rows, learned=False),
+        "untrained": task.score(scale(features), rows, learned=False),
+        "pca": task.score(scale_of_pca(projected), rows, learned=False),
         "trained": {key: value for key, value in history[best_epoch].items() if key not in ("epoch", "loss")},
     }
     untrained, pca, trained = (one[settings.judged_by] for one in scores.values())
-    unscaled = float(precisions_of(features, task.codes[rows]).mean())
-    lengths_matter = unscaled > scores["untrained"]["map_at_r"] + _NOTICEABLE
-    gain = _gain(task, fair, lengths_matter) if fair and holdout.kind != "nothing" else None
+    gain = _gain(task, fair, scale) if fair and holdout.kind != "nothing" else None
     training, validation = (
         Part(samples=len(part), classes=len(task.codes[part].unique())) for part in (holdout.training, rows)
     )
@@ -87,7 +89,7 @@ def summarize(
         validation=validation,
         scores=scores,
         criterion=settings.judged_by,
-        unscaled_map_at_r=unscaled if lengths_matter else None,
+        unscaled_map_at_r=scores["untrained"]["map_at_r"] if scale is as_they_are else None,
         gain={"map_at_r": gain} if gain else None,
         helped=gain is not None and gain[0] > 0 and trained >= max(untrained, pca) + _NOTICEABLE,
         best_epoch=best_epoch,
@@ -97,14 +99,14 @@ def summarize(
     )
 
 
-def _gain(task: Task, fair: list[Precisions], lengths_matter: bool) -> list[float]:
+def _gain(task: Task, fair: list[Precisions], scale: Callable[[Tensor], Tensor]) -> list[float]:
     """The 95 % interval of the gain in MAP@R over the untrained features, at their best."""
-    holdout, gains, classes = task.plan.holdout, [], []
+    holdout, gains, queries = task.plan.holdout, [], []
     for places, trained in fair:
         rows = holdout.validation[places]
-        before = score_queries(
-            task.features[rows] if lengths_matter else unit_length(task.features[rows]), task.codes[rows], 1
-        )
+        before = task.score_queries(scale(task.features[rows]), rows)
         gains.append(trained - before.average_precision)
-        classes.append(task.codes[rows].unique()[before.codes])
-    return list(gain_interval(torch.cat(gains), torch.cat(classes), new_classes=holdout.kind == "classes"))
+        queries.append(rows[before.rows])
+    new_classes = holdout.kind == "classes"
+    units = (task.codes if new_classes else task.plan.groups)[torch.cat(queries)]
+    return list(gain_interval(torch.cat(gains), units, new_classes=new_classes))

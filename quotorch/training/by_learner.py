@@ -4,13 +4,12 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from quotorch.data.holdout import Holdout
 from quotorch.metric.projection import Projection
 from quotorch.metric.selection import USUAL_ITERATIONS, Search, Trial
-from quotorch.metric.splits import split
-from quotorch.training.assessment import Outcome, precisions_of, summarize
+from quotorch.models.embedder import Head
+from quotorch.training.assessment import Outcome, summarize
 from quotorch.training.calibrating import calibration_of, measure_gap
 from quotorch.training.task import Task, Watch
 
@@ -20,9 +19,12 @@ def train_by_learner(task: Task, watch: Watch) -> Outcome:
     search = Search(
         task.features.to("cpu" if machine.device.type == "mps" else machine.device),  # it needs float64
         task.codes,
+        task.plan.groups,
         width=s.dim,
         unseen_classes=bool(s.unseen_classes),
-        normalize=True,  # as every run's embeddings have length one
+        # Every run's embeddings have length one. Those of plain features may get there by way of a constant.
+        normalize=None if task.plan.samples.kind == "features" and s.dim > 1 else True,
+        spare=True,
         iterations=USUAL_ITERATIONS,
         seed=s.seed,
         progress=machine.progress,
@@ -44,35 +46,43 @@ def train_by_learner(task: Task, watch: Watch) -> Outcome:
     history: list[dict[str, Any]] = []
     for stage in dict.fromkeys([dataclasses.replace(recipe, pull=None), recipe]):
         projection = search.fit(holdout.training, stage, "training")
-        embeddings = _embeddings_under(projection, task)
+        _make_head(task, projection)
+        embeddings = task.embed(holdout.validation)
         loss = {} if projection.loss is None else {"loss": projection.loss}
         history.append({"epoch": len(history), **loss, **task.score(embeddings, holdout.validation)})
-    rows = torch.arange(len(embeddings))
+    known = holdout
+    if holdout.kind == "classes":  # `classify` meets new samples of known classes, so hold out some of those
+        part = dataclasses.replace(search, unseen_classes=False).split(torch.arange(len(task.codes)), 0.2)
+        if part is not None and not part.by_classes:
+            known = Holdout("samples", part.fitted, part.scored)
+            _make_head(task, search.fit(part.fitted, recipe, "calibrating"))
+    gap = measure_gap(task, known, task.embed)
+    if s.refit:
+        # The gap was measured with or without the constant, and holds only for a head that is alike.
+        alike = dataclasses.replace(search, normalize=recipe.normalize)
+        projection, recipe, trials = alike.fit_all(recipe, trials)
+    _make_head(task, projection)
     summary = summarize(
         task,
         history,
         len(history) - 1,
-        [(rows, precisions_of(embeddings, task.codes[holdout.validation]))],
+        [
+            (
+                torch.arange(len(embeddings)),
+                task.score_queries(embeddings, holdout.validation).average_precision,
+            )
+        ],
         chosen=dataclasses.asdict(recipe),
         trials=[trial.as_dict() for trial in trials],
     )
-    gap = None
-    if holdout.kind == "classes":  # `classify` meets new samples of known classes, so hold out some of those
-        part = split(task.codes, torch.arange(len(task.codes)), 0.2, by_classes=False, seed=s.seed)
-        if part is not None and not part.by_classes:
-            other = search.fit(part.fitted, recipe, "calibrating")
-            gap = measure_gap(
-                task, Holdout("samples", part.fitted, part.scored), lambda rows: other(task.features[rows])
-            )
-    gap = gap or measure_gap(task, holdout, task.embed)
-    if s.refit:
-        _embeddings_under(search.fit(torch.arange(len(task.codes)), recipe, "refitting"), task)
     return Outcome(summary, embeddings.cpu(), calibration=calibration_of(task, gap))
 
 
 @torch.no_grad()
-def _embeddings_under(projection: Projection, task: Task) -> Tensor:
-    """Make the projection the model's head, and embed the held-out rows."""
-    task.model.head.center.copy_(projection.mean)
-    task.model.head.layer.weight.copy_(projection.matrix)
-    return task.embed(task.plan.holdout.validation)
+def _make_head(task: Task, projection: Projection) -> None:
+    model = task.model
+    model.architecture = dataclasses.replace(model.architecture, constant=not projection.normalize)
+    model.head = head = Head(model.architecture).to(task.machine.device)
+    head.center.copy_(projection.mean)
+    head.layer.weight.copy_(projection.matrix[: len(head.layer.weight)])
+    head.fit_height(task.features)

@@ -43,6 +43,6 @@ def calibration_of(task: Task, gap: TrainHoldoutGap | None) -> Calibration | Non
     """Call this once the model is the one that is saved."""
     if gap is None:
         return None
-    seen = torch.arange(len(task.codes)) if task.settings.refit else task.plan.holdout.training
+    seen = task.seen
     notes = CalibrationNotes(held_out="classes" if gap.by_classes else "samples", trained_on=len(seen))
     return Calibration(gap.held_out, gap.trained.distances, task.embed(sampled(seen)).cpu(), notes)

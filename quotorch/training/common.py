@@ -20,7 +20,10 @@ class CommonOptions(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid", defer_build=True)
 
     dim: int = option(
-        COMMON, "How many numbers an embedding has.", shown="64, or the features' width if less", least=2
+        COMMON,
+        "How many numbers an embedding has.",
+        shown="64, or the features' width if less; one more for under 16 measurements",
+        least=2,
     )
     backbone: str = option(
         COMMON,
@@ -87,6 +90,12 @@ class CommonOptions(BaseModel):
         shown="all columns of numbers but labels and ids",
     )
     path_column: str = option(TABLES, "The column of the image files.", shown="the one that names images")
+    group_column: str = option(
+        TABLES,
+        "The column, or an .npz's array, that says what each sample came from, such as its speaker, if new "
+        "data will come from others. A group is held out as a whole, and a query never finds its own.",
+        shown="none; near copies are found without it",
+    )
     exact_labels: bool = option(
         TABLES,
         "Take each label as it is written, so that case and spacing matter. Otherwise Card beside card, a "

@@ -155,11 +155,15 @@ def train_run(
         if finished is not None:
             return finished
         task = prepare(plan, machine, custom)
-        description = Description.of(task.model, task.settings.as_dict(), fingerprint, plan.samples)
-        machine.on_first(lambda: run.record(description))
+
+        def record() -> None:
+            run.record(Description.of(task.model, task.settings.as_dict(), fingerprint, plan.samples))
+
+        machine.on_first(record)
         outcome = (
             train_by_steps(task, run, watch) if plan.settings.stepwise else train_by_learner(task, watch)
         )
+        machine.on_first(record)  # again, as the learner chooses whether the head has a constant coordinate
         machine.on_first(lambda: _save(task, outcome, run))
         return outcome.summary
 
@@ -193,7 +197,7 @@ def _resumed(stored: StoredPlan, given: Settings, run: Run) -> Settings:
 
 
 def _save(task: Task, outcome: Outcome, run: Run) -> None:
-    run.keep(task.model, outcome.calibration)
+    run.keep(task.model, outcome.calibration, task.plan.samples.digests()[task.seen])
     try:
         report = render_report(
             run.folder.resolve().name,
@@ -224,6 +228,8 @@ def read_for_training(data: Data, labels: str | os.PathLike[str] | None, setting
         raise UserError(
             f"data is a {type(data).__name__}: give a path, or the samples and their labels as (X, y)"
         )
-    if labels is not None or columns.names():
+    if labels is not None or dataclasses.replace(columns, group=None).names():
         raise UserError("labels= and the names of columns are for files: drop them, as (X, y) says it all")
-    return samples_in_memory(tuple(data), is_text=settings.text_model is not None, exact_labels=exact)
+    return samples_in_memory(
+        tuple(data), group=columns.group, is_text=settings.text_model is not None, exact_labels=exact
+    )

@@ -4,19 +4,21 @@ import math
 import re
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from quotorch._util.errors import UserError
-from quotorch._util.labels import encode_labels
 from quotorch._util.magnitudes import check_magnitudes
 from quotorch._util.old_formats import old_split
 from quotorch.data import Samples
 from quotorch.data.holdout import Holdout, without_lone_samples
 from quotorch.data.samples import some_of
-from quotorch.metric.splits import split, without_copies
+from quotorch.evaluation._retrieval import as_they_are, baseline, score_queries
+from quotorch.metric.copies import first_of
+from quotorch.metric.selection import FEW_COLUMNS
+from quotorch.metric.splits import groups_of, some_rows, split
 from quotorch.models.backbones import backbone_shape
 from quotorch.models.embedder import Architecture
 from quotorch.models.names import DINO, MINILM, SCRATCH
@@ -27,6 +29,7 @@ from quotorch.training.options import flag, option_of
 from quotorch.training.settings import OPTIONS, Settings, named
 
 _MANY_CLASSES = 25  # with so many, training in batches holds out whole classes by default
+_SCORED_ROWS = 2000
 _FROZEN_STEPS = 600  # about how many steps a head needs on fixed features
 
 
@@ -35,6 +38,7 @@ class Plan:
     settings: Method  # with every default filled in, or "auto" where only the features can decide
     samples: Samples  # those that are trained on or held out
     holdout: Holdout
+    groups: Tensor  # a number for each sample, which it shares with its copies and with its group
     architecture: Architecture
     earlier: Description | None = None  # of the run that is resumed, whose backbone it keeps
 
@@ -71,17 +75,59 @@ def make_plan(
             check_magnitudes(read.features, names=read.columns.features if read.columns else ())
         width = samples.features.shape[1]
     codes = samples.codes()
-    holdout = _held_out(settings, samples, codes)
-    s = _sized(settings, codes[holdout.training].unique(return_counts=True)[1], width)
+    groups = _groups(samples, codes, samples.features)
+    holdout = _held_out(settings, samples, codes, groups)
+    constant = _has_constant(settings, samples, holdout.training, earlier)
+    s = _sized(settings, codes[holdout.training].unique(return_counts=True)[1], width, constant)
     architecture = Architecture(
-        s.backbone, bool(s.pretrained), width, s.dim, s.head or "plain", s.metric, s.learns_distance()
+        s.backbone,
+        bool(s.pretrained),
+        width,
+        s.dim,
+        s.head or "plain",
+        s.metric,
+        s.learns_distance(),
+        constant,
     )
-    plan = Plan(s, samples, holdout, architecture, earlier)
+    plan = Plan(s, samples, holdout, groups, architecture, earlier)
     if check_size is not None:
         check_size(plan)
     if s.stepwise:
         _check_batches(plan, codes)
     return plan
+
+
+def with_near_copies(plan: Plan, features: Tensor) -> Plan:
+    """The plan of texts or images, with its data divided again now that their features show near copies."""
+    codes = plan.samples.codes()
+    groups = _groups(plan.samples, codes, features)
+    plan = replace(plan, groups=groups, holdout=_held_out(plan.settings, plan.samples, codes, groups))
+    if plan.settings.stepwise:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the first plan has named the small classes
+            _check_batches(plan, codes)
+    return plan
+
+
+def _groups(samples: Samples, codes: Tensor, features: Tensor | None) -> Tensor:
+    given = samples.group_numbers()
+    if features is not None and samples.split_version > 1:
+        return groups_of(features, codes, given)
+    return torch.arange(len(codes)) if given is None else first_of(given)
+
+
+def _has_constant(s: Method, samples: Samples, rows: Tensor, earlier: Description | None) -> bool:
+    """Whether the head starts with a constant coordinate. The learner then tries it with and without."""
+    x, codes = samples.features, samples.codes()
+    if earlier is not None and s.stepwise:
+        return earlier.architecture.constant
+    if x is None or x.shape[1] >= FEW_COLUMNS:
+        return False
+    if not s.stepwise:
+        return True
+    rows = some_rows(codes, rows, _SCORED_ROWS, s.seed)
+    centred = x[rows] - x[rows].mean(0)
+    return baseline(lambda scale: score_queries(scale(centred), codes[rows], 1))[0] is as_they_are
 
 
 def _completed(given: Settings, kind: str) -> Method:
@@ -117,7 +163,7 @@ def _completed(given: Settings, kind: str) -> Method:
     return settings
 
 
-def _held_out(s: Method, samples: Samples, codes: Tensor) -> Holdout:
+def _held_out(s: Method, samples: Samples, codes: Tensor, groups: Tensor) -> Holdout:
     if s.validation and s.unseen_classes and len(codes.unique()) < 4:
         raise UserError("--unseen-classes needs four classes or more, to train on two and hold out two")
     rows, kept = torch.arange(len(codes)), None
@@ -131,12 +177,12 @@ def _held_out(s: Method, samples: Samples, codes: Tensor) -> Holdout:
         kept = torch.isin(rows, torch.tensor([*last.values()]))
     if s.stepwise and samples.split_version == 1:
         return Holdout(*old_split(codes, s.validation, s.seed, kept, by_classes=by_classes))
-    if kept is None:  # texts and images are told apart by their names
-        contents = (
-            encode_labels(samples.names)[1][0][:, None] if samples.features is None else samples.features
+    parts = split(codes, rows, s.validation, by_classes=by_classes, seed=s.seed, kept=kept, groups=groups)
+    if parts is None and s.group_column:
+        raise UserError(
+            f"there are too few groups in {s.group_column!r} to hold some out, which takes three that span "
+            "the classes, or four within each of two classes: add groups, or pass --validation 0"
         )
-        rows = without_copies(contents, codes)
-    parts = split(codes, rows, s.validation, by_classes=by_classes, seed=s.seed, kept=kept)
     if parts is None:
         raise UserError(
             "there is too little data to hold some out, which takes four classes, or two classes of four "
@@ -145,10 +191,10 @@ def _held_out(s: Method, samples: Samples, codes: Tensor) -> Holdout:
     return Holdout("classes" if parts.by_classes else "samples", parts.fitted, parts.scored)
 
 
-def _sized(settings: Method, class_sizes: Tensor, width: int) -> Method:
+def _sized(settings: Method, class_sizes: Tensor, width: int, constant: bool) -> Method:
     """Fill in the defaults that depend on the training classes and on the features' width."""
-    s = settings.filled(dim=min(64, width))
-    if s.dim > width:
+    s = settings.filled(dim=min(64, width + constant))
+    if s.dim > width + constant:
         raise UserError(f"--dim is {s.dim}, but there are only {width} features to embed: lower it")
     if not isinstance(s, StepwiseMethod):
         return s

@@ -10,18 +10,20 @@ from torch import Tensor, nn
 
 from quotorch._torch.machine import Machine
 from quotorch._torch.precision import off_mps
+from quotorch._util.errors import UserError
 from quotorch._util.magnitudes import unit_length
 from quotorch.data import Samples
+from quotorch.evaluation._retrieval import QueryScores, score_queries
 from quotorch.metric.splits import some_rows
 from quotorch.models.backbones import Backbone, build_backbone, rebuild_backbone
 from quotorch.models.embedder import Embedder
 from quotorch.models.features import features_of
 from quotorch.models.text import TextEncoder
 from quotorch.nn._pca import principal_directions
-from quotorch.runs.scores import Scores, few_shot_scores, retrieval_scores
+from quotorch.runs.scores import Scores, as_stored, few_shot_scores, retrieval_scores
 from quotorch.training.methods.base import Loss, Method
 from quotorch.training.options import AUTO
-from quotorch.training.plan import Plan
+from quotorch.training.plan import Plan, with_near_copies
 
 Watch = Callable[[dict[str, Any]], None]  # is told the stage, epoch, epochs, loss and score after each epoch
 _WORTH_MIRRORING = 0.01  # of MAP@R
@@ -45,6 +47,18 @@ class Task:
         """The plan's settings, with what was chosen in place of "auto"."""
         return self.plan.settings.model_copy(update=self.chosen)
 
+    @property
+    def seen(self) -> Tensor:
+        """The rows that the saved model is trained on."""
+        return torch.arange(len(self.codes)) if self.settings.refit else self.plan.holdout.training
+
+    def score_queries(self, embeddings: Tensor, rows: Tensor, largest_k: int = 1) -> QueryScores:
+        """The rows search each other, but not their own groups."""
+        try:
+            return score_queries(embeddings, self.codes[rows], largest_k, apart=(self.plan.groups[rows],) * 2)
+        except ValueError as error:
+            raise UserError(str(error)) from error
+
     @torch.no_grad()
     def embed(self, rows: Tensor) -> Tensor:
         """The embeddings of these rows, on the device, with the backbone in evaluation mode."""
@@ -61,14 +75,15 @@ class Task:
     def score(self, embeddings: Tensor, rows: Tensor, *, learned: bool = True) -> Scores:
         """`learned` is false for embeddings that are not the model's, and so don't suit its comparer."""
         codes = self.codes[rows]
-        scores, episodes = retrieval_scores(embeddings, codes), self.settings.episodes_to_score(codes)
+        scores = as_stored(self.score_queries(embeddings, rows, 8).averaged())
+        episodes = self.settings.episodes_to_score(codes)
         if episodes is not None:
             scores |= few_shot_scores(embeddings, codes, self.model.comparer if learned else None, **episodes)
         return scores
 
-    def principal_axes(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def principal_axes(self, rows: Tensor, dim: int) -> tuple[Tensor, Tensor]:
         """The mean and the leading directions. With fewer samples than directions, the rest are arbitrary."""
-        features, dim = self.features[rows], self.settings.dim
+        features = self.features[rows]
         mean = features.mean(0)
         if len(rows) < dim:
             features = torch.cat([features, mean.expand(dim - len(rows), -1)])
@@ -82,8 +97,10 @@ class Task:
         if self.settings.from_scratch:
             head.layer.weight.copy_(nn.init.orthogonal_(off_mps(head.layer.weight).clone()))
             return
-        for target, value in zip((head.center, head.layer.weight), self.principal_axes(rows), strict=True):
-            target.copy_(value)
+        mean, axes = self.principal_axes(rows, len(head.layer.weight))
+        head.center.copy_(mean)
+        head.layer.weight.copy_(axes)
+        head.fit_height(self.features[rows])
 
 
 def prepare(plan: Plan, machine: Machine, custom_loss: Loss | None = None) -> Task:
@@ -103,9 +120,14 @@ def prepare(plan: Plan, machine: Machine, custom_loss: Loss | None = None) -> Ta
         backbone = build_backbone(s.backbone, pretrained=s.pretrained, size=s.image_size)
     model, chosen = Embedder(plan.architecture, backbone, text).to(machine.device), {}
     if backbone is not None:
-        features = _image_features(backbone, plan, machine)
-        chosen = {"mirror": backbone.preprocessing.mirror} if s.mirror == AUTO else {}
+        backbone.precision = machine.precision
+        features = features_of(backbone, plan.samples.names, machine)
     assert features is not None
+    if plan.samples.features is None:
+        plan = with_near_copies(plan, features)
+    if backbone is not None:
+        features = _mirrored_if_chosen(backbone, plan, features, machine)
+        chosen = {"mirror": backbone.preprocessing.mirror} if s.mirror == AUTO else {}
     task, rows = (
         Task(plan, chosen, plan.samples.codes(), features, model, machine, custom_loss),
         plan.holdout.training,
@@ -121,10 +143,9 @@ def prepare(plan: Plan, machine: Machine, custom_loss: Loss | None = None) -> Ta
     return dataclasses.replace(task, chosen=chosen | s.choices(at_the_start, task.codes[rows]))
 
 
-def _image_features(backbone: Backbone, plan: Plan, machine: Machine) -> Tensor:
+def _mirrored_if_chosen(backbone: Backbone, plan: Plan, features: Tensor, machine: Machine) -> Tensor:
     """Also sets whether the backbone averages over mirror images."""
-    backbone.precision = machine.precision
-    features, mirror = features_of(backbone, plan.samples.names, machine), plan.settings.mirror
+    mirror = plan.settings.mirror
     if mirror == AUTO:
         held = plan.holdout.validation
         if not plan.settings.stepwise:  # there, the held-out rows choose nothing

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 
 from quotorch.evaluation import _ranking, clustering, knn_error, retrieval
+from quotorch.evaluation._retrieval import score_queries
 
 
 def looped(x, labels, gallery=None, gallery_labels=None):
@@ -162,3 +163,31 @@ def test_float64_scores_ignore_the_scale(scale):
 def test_clustering_follows_its_seed():
     x, labels = torch.randn(200, 8), torch.arange(200) // 10
     assert clustering(x, labels, seed=1) == clustering(x, labels, seed=1) != clustering(x, labels, seed=2)
+
+
+def test_queries_that_are_rows_of_the_gallery_do_not_find_themselves(device):
+    x, y = torch.randn(300, 8, device=device), torch.arange(300) % 5
+    order = torch.randperm(300)
+    assert retrieval(x[order], y[order], gallery=x, gallery_labels=y) == retrieval(x, y)
+    assert knn_error(x[:40].half(), y[:40], gallery=x.double(), gallery_labels=y) > 0.5
+    few = torch.cat([x[:10], torch.randn(90, 8, device=device)])
+    nearest = torch.cdist(few, x).argmin(1).cpu()
+    assert knn_error(few, y[:100], gallery=x, gallery_labels=y) == (y[nearest] != y[:100]).sum().item() / 100
+    codes = (x[:, :4] > 0).float()
+    classes = (codes @ torch.tensor([1.0, 2, 4, 8], device=device)).long()
+    firsts = [classes.tolist().index(one) for one in range(16)]
+    assert knn_error(codes, classes, gallery=codes[firsts], gallery_labels=classes[firsts]) == 0
+    assert retrieval(codes[:50], classes[:50], gallery=codes, gallery_labels=classes).map_at_r == 1
+
+
+@pytest.mark.parametrize("classes", [2, 30])
+def test_a_query_never_finds_its_own_group(device, classes):
+    x, y, groups = torch.randn(200, 4), torch.arange(200) % classes, torch.randint(7, (200,))
+    scores = score_queries(x.to(device), y, apart=(groups, groups))
+    for place in range(0, len(scores.rows), 17):
+        row = scores.rows[place]
+        others = groups != groups[row]
+        hits = (y[others] == y[row])[(x[others] - x[row]).norm(dim=1).argsort()].double()
+        hits = hits[: int(hits.sum())]
+        expected = (hits * hits.cumsum(0) / torch.arange(1, len(hits) + 1)).mean()
+        assert float(scores.average_precision[place]) == pytest.approx(float(expected))

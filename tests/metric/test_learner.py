@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.spatial.distance import cdist
 from sklearn.datasets import load_wine
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
@@ -14,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 import quotorch as qt
+from quotorch.metric import selection
 from tests.helpers import close
 
 
@@ -160,10 +162,92 @@ def test_noise_does_not_help(unseen):
     assert "Try a larger n_components" in learner.report()
 
 
-def test_copies_of_noise_do_not_help():
-    X, y = np.random.default_rng(0).normal(size=(100, 60)).repeat(4, 0), (np.arange(100) % 4).repeat(4)
-    learner = quick(max_iterations=0).fit(X, y)
-    assert (learner.helped_, learner.scores_["after"]["map_at_r"] < 0.3) == (False, True)
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_copies_of_noise_do_not_help(noise):
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=(100, 60)).repeat(6, 0), (np.arange(100) % 4).repeat(6)
+    learner = quick(max_iterations=0).fit(X + noise * random.normal(size=X.shape), y)
+    assert (learner.helped_, learner.scores_["after"]["recall_at_1"] < 0.5) == (False, True)
+
+
+def spoken(seed):
+    """Each of 30 speakers says each of 5 words in a way of their own, 4 times."""
+    random, rows = np.random.default_rng(seed), np.arange(600)
+    words, speakers = rows // 4 % 5, rows // 20
+    ways = (
+        0.6 * np.random.default_rng(99).normal(size=(5, 12))[words] + random.normal(size=(150, 12))[rows // 4]
+    )
+    return (
+        np.hstack([ways + 0.2 * random.normal(size=(600, 12)), random.normal(size=(600, 60))]),
+        words,
+        speakers,
+    )
+
+
+def test_with_groups_the_scores_foretell_those_of_new_speakers():
+    (X, y, speakers), (new, _, _) = spoken(0), spoken(1)
+    without, learner = (
+        quick(12, max_iterations=0).fit(X, y, groups=one) for one in (None, speakers.astype(str))
+    )
+    distances = cdist(*[learner.transform(new)] * 2) + 1e9 * (speakers[:, None] == speakers)
+    expected = np.mean(y[distances.argmin(1)] == y)
+    assert learner.scores_["after"]["recall_at_1"] == pytest.approx(expected, abs=0.15)
+    assert without.scores_["after"]["recall_at_1"] > expected + 0.2
+    assert quick(max_iterations=0).fit(X, y, groups=speakers % 2).scores_ is None
+    for groups, message in [
+        (speakers[1:], "groups has shape"),
+        ([None, *speakers[1:]], "row 0 has no group"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            quick().fit(X, y, groups=groups)
+
+
+def test_the_map_of_small_data_does_not_depend_on_what_was_held_out():
+    first, second = (quick(random_state=seed).fit(*quiet_signal(count=5)) for seed in (1, 2))
+    assert first.scores_ != second.scores_
+    close(first.components_, second.components_, 1e-6)
+
+
+def test_large_data_tries_the_solver_again_on_more_rows(monkeypatch):
+    monkeypatch.setattr(selection, "_FIRST_ROWS", 500)
+    monkeypatch.setattr(selection, "_ROWS_OF_ALL_FOLDS", 1)
+    random, y = np.random.default_rng(0), np.arange(3200) % 2
+    X = random.normal(size=(3200, 4))
+    X[:, 0] = 0.2 * X[:, 0] + y * random.choice([-1, 1], 3200)  # the classes share their mean
+    learner = quick(1, max_iterations=8).fit(X @ np.linalg.qr(random.normal(size=(4, 4)))[0], y)
+    first = learner.trials_[0]["rows"]
+    again = [trial for trial in learner.trials_ if trial["rows"] > first]
+    assert {trial["rows"] for trial in again} == {2560}
+    assert {trial["pull"] for trial in again} == {0.03, 0.1, 1}
+    assert any(trial.items() >= learner.settings_.items() for trial in again)
+    assert learner.scores_["after"]["recall_at_1"] > 0.9
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("total", [1, 100, 0])
+def test_a_column_that_is_constant_but_for_rounding_is_ignored(dtype, total):
+    X, y = load_wine(return_X_y=True)
+    sums = (X.astype(dtype) / X.astype(dtype).sum(1, keepdims=True)).sum(1)
+    column = total * sums if total else sums - 1
+    assert column.std() > 0
+    learner = quick(max_iterations=0).fit(np.column_stack([X, column, 1e-9 * y + 1e-10 * X[:, 0]]), y)
+    assert not learner.components_[:, -2].any()
+    assert learner.components_[:, -1].any()  # small units are no rounding
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("truncated", [None, 5])
+def test_a_model_scales_its_features_to_length_one_if_the_learners_were(truncated):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import BoW, Dense
+
+    texts = [f"{topic} {word} {word}" for topic in "ab" for word in "cdefgh"]
+    model = SentenceTransformer(
+        modules=[BoW(list("abcdefgh")), Dense(8, 8)], device="cpu", truncate_dim=truncated
+    )
+    X = model.encode(texts, normalize_embeddings=True)
+    learner = quick(2, max_iterations=0).fit(X, [text[0] for text in texts])
+    close(learner.append_to(model).encode(texts), learner.transform(X), 1e-4)
 
 
 @pytest.mark.parametrize(

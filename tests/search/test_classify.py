@@ -102,7 +102,11 @@ def test_variants_of_the_items_do_not_shrink_the_threshold(catalogue):
     assert accepted(qt.search.Index(catalogue.run, (variants, np.tile(y, 3))), NEW[0]) > 0.88
 
 
-def test_many_classes_of_one_item_are_warned_of(catalogue):
+def test_it_asks_for_calibration_data_where_the_gallery_cannot_serve(catalogue):
     rows = [*range(80), *range(80, 480, 40)]
-    with pytest.warns(UserWarning, match="10 classes have one item"):
-        qt.search.Index(catalogue.run, (catalogue.x[rows], catalogue.y[rows])).classify(NEW[0][:1])
+    index = qt.search.Index(catalogue.run, (catalogue.x[rows], catalogue.y[rows]))
+    with pytest.raises(ValueError, match=r"10 classes have one item.*--calibration"):
+        index.classify(NEW[0])
+    assert accepted(index, NEW[0], calibration=draw(30, 5)) == pytest.approx(0.95, abs=0.03)
+    run = train((catalogue.x, catalogue.y), "run", unseen_classes=True, epochs=1)
+    assert "held out whole classes" in refusal("classify", run, catalogue.file, catalogue.file)

@@ -126,3 +126,21 @@ def test_a_finetuned_run_is_compared_with_the_backbone_that_it_began_with(images
         features = normalize(first(model._batch(files)))
     expected = qt.evaluation.retrieval(features, [file.parent.name for file in files]).map_at_r
     assert report_of("evaluate", "tuned", images)["untrained"]["map_at_r"] == pytest.approx(expected)
+
+
+def test_no_gain_is_claimed_from_data_that_was_trained_on(catalogue):
+    np.savez("most.npz", features=catalogue.x[:0:-1], labels=catalogue.y[:0:-1])
+    result = report_of("evaluate", catalogue.run, "most.npz", "--no-clustering")
+    assert (result["trained_on"], result["gain"]) == (479, {"map_at_r": None, "recall_at_1": None})
+    shown = command("evaluate", catalogue.run, "most.npz", "--no-clustering", "--report", "page.html")
+    assert "No gain can be told" in shown.stdout
+    x, y = draw(10, 5)
+    few = np.vstack([x, catalogue.x[:3]]), np.concatenate([y, catalogue.y[:3]])
+    result = qt.search.evaluate(catalogue.run, few, clustering=False)
+    assert (result["trained_on"], result["gain"]["map_at_r"][0] > 0) == (3, True)
+
+
+def test_queries_that_are_rows_of_the_gallery_need_no_ids(catalogue):
+    x, y = noisy(10, 6, range(4))
+    result = qt.search.evaluate(catalogue.run, (x[::-1], y[::-1]), gallery=(x, y), clustering=False)
+    assert result["map_at_r"] == pytest.approx(qt.search.evaluate(catalogue.run, (x, y))["map_at_r"])

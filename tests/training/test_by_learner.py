@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.spatial.distance import cdist
 
 import quotorch as qt
 from quotorch._torch.machine import choose_machine
@@ -16,17 +17,18 @@ from quotorch.models import text
 from quotorch.runs.folder import Run
 from quotorch.training import by_learner
 from quotorch.training.assessment import CrossedHalves
-from quotorch.training.plan import make_plan
+from quotorch.training.plan import make_plan, with_near_copies
 from quotorch.training.settings import Settings
 from quotorch.training.task import prepare
 from tests.data_sets import command, refusal, report_of, weights, write_images
 from tests.helpers import close
+from tests.metric.test_learner import spoken
 
 
 @pytest.fixture(autouse=True)
 def _a_short_search(monkeypatch):
     monkeypatch.setattr(by_learner, "USUAL_ITERATIONS", 3)
-    monkeypatch.setattr(selection, "_MOST_REFINEMENTS", 2)
+    monkeypatch.setattr(selection, "_PULL", {"pull": (0.1,)})
     monkeypatch.setattr(selection, "_ROWS_OF_ALL_FOLDS", 1)
 
 
@@ -116,15 +118,52 @@ def test_an_option_without_effect_is_refused(features, options, message):
     assert message in refusal("train", features, "--out", "run", *options)
 
 
-def test_features_whose_lengths_matter_are_not_said_to_be_helped(features):
-    labels = np.arange(200) % 5
-    rows = np.random.default_rng(0).normal(0, 0.05, (200, 3)) + (labels[:, None] + 3.0)
-    pd.DataFrame(rows).assign(label=labels).to_csv("line.csv", index=False)
-    printed = command("train", "line.csv", "--out", "run").stdout
-    assert "the features from '0', '1', '2'" in printed
-    assert "have a MAP@R of 100.0" in printed
-    assert "What to try: `MetricLearner`" in printed
-    assert qt.load("run").embed(pd.DataFrame(rows)[5:]).shape == (195, 3)
+def measurements(seed):
+    """Classes along a line through the centre, and beside it."""
+    labels = np.arange(300) % 6
+    centres = np.array([[-3, 0, 0], [-1, 0, 0], [1, 0, 0], [3, 0, 0], [0, 1, 1], [0, 3, 3]]) + 10
+    return centres[labels] + np.random.default_rng(seed).normal(0, 0.25, (300, 3)), labels
+
+
+@pytest.mark.parametrize("options", [{}, {"dim": 3}, {"epochs": 2}], ids=str)
+def test_a_table_of_measurements_keeps_its_distances_at_length_one(features, options):
+    (x, y), (new, _) = measurements(0), measurements(1)
+    summary, model = qt.train((x, y), "run", progress=False, **options), qt.load("run")
+    embeddings = model.embed(new)
+    close(embeddings.norm(dim=1), torch.ones(300))
+    assert embeddings.shape[1] == summary["dim"] == options.get("dim", 4)
+    assert qt.evaluation.knn_error(embeddings, y, gallery=model.embed(x), gallery_labels=y) < 0.01
+    assert (summary["helped"], summary["scores"]["untrained"]["map_at_r"] > 0.98) == (False, True)
+    result = qt.search.evaluate("run", (new, y), clustering=False)
+    assert result["untrained"]["map_at_r"] == pytest.approx(qt.evaluation.retrieval(new, y).map_at_r)
+    assert result["gain"]["map_at_r"][0] < 0.005
+    labels = [one["label"] for one in qt.search.Index("run", (x, y)).classify(new)]
+    assert 0.9 < np.mean([label is not None for label in labels]) < 0.99
+
+
+@pytest.mark.parametrize("options", [[], ["--epochs", 2]], ids=str)
+def test_groups_stay_on_one_side_and_are_remembered(features, options):
+    x, y, speakers = spoken(0)
+    pd.DataFrame(x[:, :12]).add_prefix("f").assign(label=y, speaker=speakers).to_csv("said.csv", index=False)
+    summary = report_of("train", "said.csv", "--out", "run", "--group-column", "speaker", *options)
+    assert (summary["features"], summary["validation"]["samples"]) == (12, 120)
+    assert summary["scores"]["trained"]["recall"]["1"] < 0.8
+    x = spoken(1)[0][:, :12]
+    np.savez("new.npz", features=x, labels=y, speaker=speakers)
+    distances = cdist(*[qt.load("run").embed(x)] * 2) + 1e9 * (speakers[:, None] == speakers)
+    result = report_of("evaluate", "run", "new.npz", "--no-clustering")
+    assert result["recall"]["1"] == pytest.approx(np.mean(y[distances.argmin(1)] == y))
+    assert "no column 'who'" in refusal("train", "said.csv", "--out", "other", "--group-column", "who")
+
+
+def test_near_copies_of_images_are_found_from_their_features(tmp_path):
+    images = read_samples(write_images(tmp_path))
+    plan, codes = make_plan(images, Settings.of({"backbone": "convnet", "finetune": False})), images.codes()
+    sources = torch.arange(len(codes)) // 2 * len(codes) + codes
+    features = torch.randn(len(codes), 30)[sources.unique(return_inverse=True)[1]]
+    holdout = with_near_copies(plan, features + 0.01 * torch.randn(features.shape)).holdout
+    assert not torch.isin(sources[holdout.validation], sources[holdout.training]).any()
+    assert torch.isin(sources[plan.holdout.validation], sources[plan.holdout.training]).any()
 
 
 def test_an_interrupted_search_resumes_under_its_settings(features, monkeypatch):

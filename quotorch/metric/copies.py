@@ -1,0 +1,89 @@
+"""Finds the rows that belong on one side of every split: copies, near copies, and the user's groups."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+from quotorch.metric.whitening import column_statistics
+
+_BLOCK_ROWS = 1024  # that are all compared with each other
+_PASSES = 3  # over a larger class, as a cut between two blocks may part copies
+
+
+def first_equal(x: Tensor, codes: Tensor | int = 0) -> Tensor:
+    """For each row, the first one with the same numbers and the same class."""
+    factors = torch.randint(2**62, (2 * x.shape[1],), generator=torch.Generator().manual_seed(0))
+    words = (part.cpu().contiguous().view(torch.int32).long() for part in x.split(4096))
+    return first_of(torch.cat([(part * factors[: part.shape[1]]).sum(1) for part in words]) + codes)
+
+
+def first_of(keys: Tensor) -> Tensor:
+    """For each row, the first one with the same key."""
+    sets, rows = keys.unique(return_inverse=True)[1], torch.arange(len(keys))
+    return rows.scatter_reduce(0, sets, rows, "amin", include_self=False)[sets]
+
+
+def joined(count: int, links: Tensor) -> Tensor:
+    """For each of `count` rows, the first one that the (m, 2) `links` lead to."""
+    graph = coo_array((np.ones(len(links), bool), tuple(links.T.numpy())), shape=(count, count))
+    return first_of(torch.from_numpy(connected_components(graph, directed=False)[1]))
+
+
+def links_within(groups: Tensor) -> Tensor:
+    return torch.stack([torch.arange(len(groups)), first_of(groups)], 1)
+
+
+def copies_in(x: Tensor, codes: Tensor) -> Tensor:
+    """For each row, the first of its copies and near copies within its class."""
+    rows = torch.arange(len(x))
+    mean, spread = column_statistics(x, rows)
+    # Loud columns are damped. Quiet ones are not raised, as they may hold nothing but the copies' noise.
+    typical = float(spread[spread > 0].cpu().median().nan_to_num(1))
+    scale = torch.where(spread > 0, spread.clamp_min(typical), torch.inf).to(x.dtype)
+    mean, width = mean.to(x.dtype), max(1, int(spread.count_nonzero()))
+
+    def scaled(some: Tensor) -> Tensor:
+        return ((x[some] - mean) / scale).float().cpu()
+
+    equal, random = first_equal(x, codes), torch.Generator().manual_seed(0)
+    links, distinct = [links_within(equal)], rows[equal == rows]
+    for members in distinct[codes[distinct].argsort(stable=True)].split(codes[distinct].bincount().tolist()):
+        if len(members) >= 4:
+            own = scaled(members)
+            for _ in range(_PASSES if len(members) > _BLOCK_ROWS else 1):
+                blocks = _blocks(own, torch.arange(len(own)), random)
+                links += [members[block[_near_copies(own[block], width)]] for block in blocks]
+    return joined(len(x), torch.cat(links))
+
+
+def _blocks(x: Tensor, rows: Tensor, random: torch.Generator) -> Iterator[Tensor]:
+    """Halve the rows again and again, across the line between two of them. Near ones stay together."""
+    if len(rows) <= _BLOCK_ROWS:
+        yield rows
+        return
+    one, other = x[rows[torch.randperm(len(rows), generator=random)[:2]]]
+    for half in rows[(x[rows] @ (one - other)).argsort()].chunk(2):
+        yield from _blocks(x, half, random)
+
+
+def _near_copies(x: Tensor, width: int) -> Tensor:
+    """Links from each row to its m nearest, where the next is at least twice as far as the m-th.
+
+    In d dimensions, a ratio r comes by chance once in r^(d·m) rows, so few columns take a larger ratio. So do
+    many rows, which are more likely a cluster of the class. More than half the class are never copies.
+    """
+    x = x - x.mean(0)
+    lengths = x.square().sum(1, keepdim=True)
+    squares = (
+        torch.addmm(lengths + lengths.T, x, x.T, alpha=-2).clamp_(min=1e-5 * lengths).numpy()
+    )  # rounding
+    nearest, counts = np.sort(squares)[:, : len(x) // 2 + 1], np.arange(1, len(x) // 2, dtype=np.float32)
+    ratios = np.maximum(np.maximum(2, counts / 8), 1000 ** (1 / (width * counts)))
+    radii = (nearest[:, 1:-1] * (nearest[:, 2:] > ratios**2 * nearest[:, 1:-1])).max(1, initial=0)
+    some = np.flatnonzero(radii)
+    places, copies = np.nonzero(squares[some] <= radii[some, None])
+    return torch.from_numpy(np.stack([some[places], copies], 1))
