@@ -95,7 +95,7 @@ def machine_options(command: Command) -> Command:
             type=click.Choice(["float32", "bfloat16", "float16"]),
             help="The number format that the backbone computes in. On a CPU with bfloat16 instructions, "
             "that format is faster, and scores about the same.  "
-            "[default: bfloat16 on a GPU that has it, else float32]",
+            "[default: that of the index or the run; to train, bfloat16 on a GPU that has it, else float32]",
         ),
         topic_option(
             MACHINE_TOPIC,

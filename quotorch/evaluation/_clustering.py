@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._util.labels import Labels, encode_labels
 from quotorch.evaluation._inputs import Embeddings, checked_embeddings, warn_of_one_class
 
@@ -33,9 +34,10 @@ def clustering(embeddings: Embeddings, labels: Labels, *, seed: int = 0) -> Clus
     from sklearn.cluster import KMeans
     from sklearn.metrics import normalized_mutual_info_score, pair_confusion_matrix
 
-    warn_of_one_class(labels)
-    classes, (codes,) = encode_labels(labels)
-    x = checked_embeddings(embeddings, codes, "embeddings").cpu()
+    with cpu_by_default():
+        warn_of_one_class(labels)
+        classes, (codes,) = encode_labels(labels)
+        x = checked_embeddings(embeddings, codes, "embeddings").cpu()
     # k-means picks its seeds by row number: sort the rows, so that their order doesn't matter.
     order = x.unique(dim=0, return_inverse=True)[1].argsort()
     restarts = 10 if len(x) * len(classes) <= 10**6 else 1

@@ -8,6 +8,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from quotorch._torch.default_device import cpu_by_default, users_default_device
 from quotorch._torch.precision import no_autocast
 from quotorch._util.checks import check_count
 from quotorch._util.labels import Labels, encode_labels
@@ -32,6 +33,7 @@ class FewShotScores:
     episodes: int
 
 
+@cpu_by_default()
 def few_shot(
     embeddings: Embeddings,
     labels: Labels,
@@ -92,7 +94,8 @@ def few_shot(
 
 
 def _learned(distance: Callable[[Tensor, Tensor], Tensor], queries: Tensor, means: Tensor) -> Tensor:
-    table = torch.stack([distance(*episode) for episode in zip(queries, means, strict=True)])
+    with users_default_device():
+        table = torch.stack([distance(*episode) for episode in zip(queries, means, strict=True)])
     expected = (queries.shape[1], means.shape[1])
     if table.shape[1:] != expected:
         raise ValueError(f"distance gave shape {tuple(table.shape[1:])}: give (queries, ways), {expected}")

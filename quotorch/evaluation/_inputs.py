@@ -1,6 +1,5 @@
 """Embeddings and labels, checked once before any score."""
 
-import contextlib
 import math
 import warnings
 from collections.abc import Callable
@@ -9,16 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quotorch._torch.devices import products_are_exact
 from quotorch._torch.precision import off_mps, working_dtype
 from quotorch._util.arrays import as_tensor
 from quotorch._util.labels import Labels, encode_labels
 
 Embeddings = Tensor | np.ndarray
-
-
-def cpu_by_default() -> contextlib.AbstractContextManager[object]:
-    """Labels and row numbers are made on the CPU, whatever `torch.set_default_device` was given."""
-    return contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def warn_of_one_class(labels: Labels, gallery_labels: Labels | None = None) -> None:
@@ -45,10 +40,16 @@ def checked_embeddings(embeddings: Embeddings, codes: Tensor | None, name: str) 
     return x
 
 
+def rough_median(x: Tensor) -> Tensor:
+    """A centre that no outlier spoils. In deterministic mode, a GPU refuses `median` along a dimension."""
+    some = x[:: math.ceil(len(x) / 256)]
+    return some.sort(0).values[(len(some) - 1) // 2]
+
+
 def centring_of(x: Tensor) -> Callable[[Tensor], Tensor]:
     """A shift and a scaling that keep all rankings, and after which products of such rows lose few digits."""
-    some = x[:: math.ceil(len(x) / 256)]
-    center = some.sort(0).values[len(some) // 2]
+    some, center = x[:: math.ceil(len(x) / 256)], rough_median(x)
     largest = float((some - center).abs().max()) or float(center.abs().max())
     scale = 2.0 ** -max(math.frexp(largest)[1], -120)
-    return lambda rows: (rows - center).to(x.dtype).mul_(scale)
+    dtype = x.dtype if products_are_exact(x) else torch.float64
+    return lambda rows: (rows - center).to(dtype).mul_(scale)

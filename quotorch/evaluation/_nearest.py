@@ -50,6 +50,7 @@ class ExactSearch:
         size, width = self.gallery.shape
         count = min(count, size)
         run = min(_LONGEST_RUN, max(1, math.isqrt(size // (count * width))))
+        at_once = max(1, min(_QUERIES_AT_ONCE, 2**20 // count))
         distances = queries.new_empty(len(queries), count, dtype=torch.float64)
         rows, offsets = (
             torch.empty_like(distances, dtype=torch.long),
@@ -59,7 +60,7 @@ class ExactSearch:
             no_autocast(queries.device),
             Bar(total=len(queries), desc="searching", unit="query", disable=not progress, delay=1) as bar,
         ):
-            for some in torch.arange(len(queries)).split(max(1, min(_QUERIES_AT_ONCE, 2**20 // count))):
+            for some in torch.arange(len(queries), device=queries.device).split(at_once):
                 runs = self._best_runs(queries[some], count + _SPARE_RUNS, run, _part(apart, some), beyond)
                 step = max(1, _BLOCK_SCORES // (runs.shape[1] * run * width))
                 for few, their_runs in zip(some.split(step), runs.split(step), strict=True):

@@ -8,6 +8,7 @@ A query of a large class has so long a ranking that float32 would nearly always 
 float64 at once, by NumPy's vectorized partition and sort, which are many times faster than `topk`.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from torch import Tensor
 from quotorch._torch.devices import products_are_exact
 from quotorch._torch.precision import no_autocast, widest
 from quotorch._torch.products import convolved, convolving_pays
+from quotorch.evaluation._inputs import rough_median
 from quotorch.evaluation._nearest import Apart
 
 _CHUNK_ENTRIES = 6 * 2**20  # distances held at once. Under 32 MB, the allocator reuses their memory.
@@ -37,24 +39,28 @@ def ranked_hits(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield chunks of query indices, each with a table of their hits, from nearest to furthest.
 
-    A hit is a reference of the query's class. Every query comes once, and its row is at least as long as its
-    entry in `depths`. Without a gallery, the queries search each other. What is kept `apart` comes last.
+    A hit is a reference of the query's class. A query's row is at least as long as its entry in `depths`. If
+    it comes twice, the later row holds: so a GPU is waited for once, and not for each chunk. Without a
+    gallery, the queries search each other. What is kept `apart` comes last.
     """
     long = (depths > _LONG_RANKING) & queries.is_cpu
     unsure = (~long).nonzero()[:, 0].to(queries.device)
     depth = int(depths[~long].max()) if len(unsure) else 0
+    ends = [end.double() for x in (queries, gallery) if x is not None for end in x.aminmax()]
+    largest = float(torch.stack(ends).abs().max())
+    apart = apart and (apart[0].to(queries.device), apart[1].to(queries.device))
+    searching = functools.partial(_Search, queries, labels, gallery, gallery_labels, apart, largest)
     with no_autocast(queries.device):
         if len(unsure) and products_are_exact(queries[:0].float()):
-            search = _Search(queries, labels, gallery, gallery_labels, apart, torch.float32)
-            doubts = []
+            search, doubts = searching(torch.float32), []
             for rows in search.chunks(unsure, depth):
                 hits, sure = search.rank_if_clear(rows, depth)
-                doubts.append(rows[~sure])
-                yield rows[sure], hits[sure]
-            unsure = torch.cat(doubts)
+                doubts.append(~sure)
+                yield rows, hits
+            unsure = unsure[torch.cat(doubts)]
             del search
         if len(unsure) or long.any():
-            search = _Search(queries, labels, gallery, gallery_labels, apart, widest(queries[:1]).dtype)
+            search = searching(widest(queries[:1]).dtype)
             for rows in search.chunks(unsure, depth) if len(unsure) else ():
                 yield rows, search.rank_with_ties(rows, depth)
             if long.any():
@@ -69,18 +75,18 @@ class _Search:
         gallery: Tensor | None,
         gallery_labels: Tensor,
         apart: Apart | None,
+        largest: float,
         dtype: torch.dtype,
     ) -> None:
+        """`largest` is the largest size of any coordinate."""
         self.queries, self.labels = queries, labels
         self.gallery_labels, order = gallery_labels.sort(stable=True)  # so that each class is one slice
         self.own_columns = order.argsort() if gallery is None else None
-        self.apart = apart and (apart[0].to(order.device), apart[1].to(order.device)[order])
+        self.apart = apart and (apart[0], apart[1][order])
         self.dtype = dtype
         references = queries if gallery is None else gallery
-        # Centring keeps ‖g‖² − 2qᵀg from losing digits. The centre is a median, so no outlier spoils it.
-        self.center = references[:: math.ceil(len(references) / 256)].median(0).values
+        self.center = rough_median(references)  # centring keeps ‖g‖² − 2qᵀg from losing digits
         # Scaling by a power of two is exact, and keeps squares from overflowing or vanishing.
-        largest = max(max(float(x.max()), -float(x.min())) for x in (queries, references))
         reach = 1000 if queries.dtype == references.dtype == torch.float64 else 120
         self.scale = 2.0 ** -min(max(math.frexp(largest)[1], -reach), reach)
         # With ‖g‖² as a last column, one product gives ‖g‖² − 2qᵀg for a query q and each reference g.

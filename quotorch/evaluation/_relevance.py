@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._util.checks import check_count
-from quotorch.evaluation._inputs import Embeddings, centring_of, checked_embeddings, cpu_by_default
+from quotorch.evaluation._inputs import Embeddings, centring_of, checked_embeddings
 from quotorch.evaluation._nearest import ExactSearch
 from quotorch.evaluation._retrieval import as_they_are
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._util.checks import check_count
 from quotorch._util.labels import Labels, encode_labels
 from quotorch._util.magnitudes import unit_length
-from quotorch.evaluation._inputs import Embeddings, checked_embeddings, cpu_by_default, warn_of_one_class
+from quotorch.evaluation._inputs import Embeddings, checked_embeddings, warn_of_one_class
 from quotorch.evaluation._nearest import Apart
 from quotorch.evaluation._own_rows import own_rows
 from quotorch.evaluation._ranking import ranked_hits
@@ -204,9 +205,13 @@ class _Task:
         classmates = classmates_of(self.labels, self.gallery_labels, self.apart or themselves)
         if not classmates.any():
             raise ValueError("no query has a reference of its own class, so there is nothing to retrieve")
-        per_query = torch.zeros(len(classmates), 3, dtype=torch.float64)
+        per_query = self.queries.new_zeros(len(classmates), 3, dtype=torch.float64)
+        relevant = classmates.clamp_min(1).to(per_query.device)
         for rows, hits in self._hits(classmates.clamp_min(largest_k).clamp_max(self.references)):
-            ranks, r = torch.arange(1, hits.shape[1] + 1, dtype=torch.float64), classmates[rows].clamp_min(1)
+            ranks, r = (
+                torch.arange(1, hits.shape[1] + 1, dtype=torch.float64, device=hits.device),
+                relevant[rows],
+            )
             found, first = hits.max(1)
             counted = hits.double().mul_(ranks <= r[:, None])
             so_far = counted.cumsum(1)
@@ -214,15 +219,15 @@ class _Task:
             per_query[rows, 1] = counted.mul_(so_far).div_(ranks).sum(1) / r
             per_query[rows, 2] = so_far[:, -1] / r
         scored = classmates.nonzero()[:, 0]
-        return QueryScores(scored, self.labels[scored], *per_query[scored].T)
+        return QueryScores(scored, self.labels[scored], *per_query.cpu()[scored].T)
 
     def misses(self) -> Tensor:
-        misses = torch.empty(len(self.queries), dtype=torch.bool)
+        misses = self.queries.new_empty(len(self.queries), dtype=torch.bool)
         for rows, hits in self._hits(torch.ones(len(misses), dtype=torch.long)):
             misses[rows] = ~hits[:, 0]
-        return misses
+        return misses.cpu()
 
     def _hits(self, depths: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        labels, gallery_labels = (x.to(self.queries.device) for x in (self.labels, self.gallery_labels))
-        for rows, hits in ranked_hits(self.queries, labels, self.gallery, gallery_labels, depths, self.apart):
-            yield rows.cpu(), hits.cpu()
+        labels = self.labels.to(self.queries.device)
+        gallery_labels = labels if self.gallery is None else self.gallery_labels.to(labels.device)
+        return ranked_hits(self.queries, labels, self.gallery, gallery_labels, depths, self.apart)

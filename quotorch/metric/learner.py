@@ -15,6 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._torch.precision import no_autocast
 from quotorch._util.arrays import as_tensor, stacked
 from quotorch._util.checks import check_count
@@ -24,7 +25,6 @@ from quotorch._util.magnitudes import Range, check_magnitudes, range_of
 from quotorch._util.old_formats import with_added_attributes
 from quotorch._util.progress import Bar
 from quotorch.evaluation._gain import gain_interval
-from quotorch.evaluation._inputs import cpu_by_default
 from quotorch.evaluation._relevance import checked_pairs
 from quotorch.evaluation._retrieval import baseline
 from quotorch.metric.pair_selection import PairSearch

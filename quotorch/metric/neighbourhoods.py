@@ -9,8 +9,28 @@ from torch.nn.functional import normalize
 _BLOCK_ROWS = 256  # whose similarities to a chunk fit in the processor's cache
 _NEGLIGIBLE = 1e-20  # smaller probabilities become zero, as denormal numbers slow products down
 
-# Rows, with their classes and their groups on the CPU. Classmates are side by side.
-Chunk = tuple[Tensor, Tensor, Tensor]
+
+class Chunk:
+    """Rows whose classmates are side by side. `classes` and `groups` are given on the CPU.
+
+    All that the loss needs of them is put on the device once, so that no evaluation waits for it.
+
+    Attributes:
+        blocks: For each block, its rows, the rows among which their classmates are, and the places in it of
+            those that share their group with another.
+    """
+
+    def __init__(self, x: Tensor, classes: Tensor, groups: Tensor) -> None:
+        sizes = classes.unique_consecutive(return_counts=True)[1]
+        ends = sizes.cumsum(0).repeat_interleave(sizes)
+        starts = ends - sizes.repeat_interleave(sizes)
+        _, groups, group_sizes = groups.unique(return_inverse=True, return_counts=True)
+        sharing = [part.nonzero()[:, 0] for part in (group_sizes[groups] > 1).split(_BLOCK_ROWS)]
+        parts = [classes, groups, *sharing]
+        self.classes, self.groups, *sharing = torch.cat(parts).to(x.device).split([len(one) for one in parts])
+        blocks = [slice(first, min(first + _BLOCK_ROWS, len(x))) for first in range(0, len(x), _BLOCK_ROWS)]
+        near = [slice(int(starts[block.start]), int(ends[block.stop - 1])) for block in blocks]
+        self.x, self.blocks = x, list(zip(blocks, near, sharing, strict=True))
 
 
 @dataclass(frozen=True)
@@ -28,39 +48,31 @@ class Neighbourhoods:
     def of(self, chunks: list[Chunk], mapping: Tensor) -> Tensor:
         """The mean loss of the chunks, with its gradient, in the memory of one chunk."""
         total, gradient = mapping.new_zeros(()), torch.zeros_like(mapping)
-        rows = sum(len(x) for x, *_ in chunks)
+        rows = sum(len(chunk.x) for chunk in chunks)
         with torch.no_grad():
-            for x, classes, groups in chunks:
-                raw = x @ mapping
+            for chunk in chunks:
+                raw = chunk.x @ mapping
                 z = normalize(raw) if self.unit_length else raw
-                loss, slope = self._of_chunk(z, classes, groups)
+                loss, slope = self._of_chunk(z, chunk)
                 if self.unit_length:
                     slope = (slope - z * (slope * z).sum(1, keepdim=True)) / raw.norm(
                         dim=1, keepdim=True
                     ).clamp_min(1e-6)
                 total += loss
-                gradient.addmm_(x.T, slope)
+                gradient.addmm_(chunk.x.T, slope)
         return (total + ((mapping - mapping.detach()) * gradient).sum()) / rows
 
-    def _of_chunk(self, z: Tensor, classes: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+    def _of_chunk(self, z: Tensor, chunk: Chunk) -> tuple[Tensor, Tensor]:
         """The summed loss and its gradient in z."""
-        sizes = classes.unique_consecutive(return_counts=True)[1]
-        ends = sizes.cumsum(0).repeat_interleave(sizes)
-        starts = ends - sizes.repeat_interleave(sizes)
-        _, groups, group_sizes = groups.unique(return_inverse=True, return_counts=True)
-        in_company = group_sizes[groups] > 1
-        classes, groups, loss = classes.to(z.device), groups.to(z.device), z.new_zeros(())
+        classes, groups, loss = chunk.classes, chunk.groups, z.new_zeros(())
         # With a last column of −‖z‖²/2, one product gives the logits, up to a constant in each row.
         keys = torch.cat([z, z.square().sum(1, keepdim=True) / -2], 1) / self.temperature
         queries = torch.nn.functional.pad(z, (0, 1), value=1)
         by_query, by_key = torch.empty_like(z), torch.zeros_like(queries)
-        for first in range(0, len(z), _BLOCK_ROWS):
-            block = slice(first, min(first + _BLOCK_ROWS, len(z)))
-            near = slice(int(starts[first]), int(ends[block.stop - 1]))  # where the block's classmates are
+        for block, near, sharing in chunk.blocks:
             logits = queries[block] @ keys.T
-            logits.diagonal(first).fill_(-1e30)
-            some = in_company[block].nonzero()[:, 0].to(z.device)
-            logits[some] = logits[some].masked_fill_(groups[first + some, None] == groups, -1e30)
+            logits.diagonal(block.start).fill_(-1e30)
+            logits[sharing] = logits[sharing].masked_fill_(groups[block][sharing, None] == groups, -1e30)
             same = ((classes[block, None] == classes[near]) & (logits[:, near] > -1e30)).to(z.dtype)
             weights, its_loss = self._slopes(logits, same, near)
             loss += its_loss

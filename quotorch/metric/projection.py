@@ -93,7 +93,7 @@ class Fitter:
         whitening, factor = scatter.whitening.start(recipe.shrinkage, width)
         if recipe.pull is not None:
             chunks = [
-                (scatter.coordinates(one), self.codes[one], self.groups[one]) for one in self._chunk_rows
+                Chunk(scatter.coordinates(one), self.codes[one], self.groups[one]) for one in self._chunk_rows
             ]
             factor, loss = self._refined(chunks, whitening, factor, recipe, on_step)
         return Projection(scatter.mean, scatter.in_columns(whitening @ factor), recipe.normalize, loss)

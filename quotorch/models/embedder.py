@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._util.arrays import as_tensor, stacked
 from quotorch._util.errors import UserError
 from quotorch._util.magnitudes import Range, check_magnitudes, unit_length
@@ -137,6 +138,7 @@ class Embedder(nn.Module):
         return self.head(inputs if self.backbone is None else self.backbone(inputs))
 
     @torch.no_grad()
+    @cpu_by_default()
     def embed(self, inputs: Inputs, *, keep_extremes: bool = False) -> Tensor:
         """Embed samples as users have them.
 
@@ -173,6 +175,7 @@ class Embedder(nn.Module):
             self.train(was_training)
         return torch.cat([torch.empty(0, self.architecture.dim), *parts])
 
+    @cpu_by_default()
     def classify(self, support: Inputs, support_labels: Any, queries: Inputs) -> list[Any]:
         """Label queries from a few examples of each class.
 

@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 import filelock
 import torch
 
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._util.errors import UserError
 from quotorch._util.files import SCRATCH_PATTERN, write_bytes
 from quotorch.data import Samples
@@ -158,6 +159,7 @@ class Run:
         return storage.read_json(path, model)
 
 
+@cpu_by_default()
 def load(run: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> Embedder:
     """Load the model that `train` saved. Nothing is downloaded, except a text model on its first use.
 

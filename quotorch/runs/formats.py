@@ -14,6 +14,7 @@ from quotorch.models.names import LEAST_IMAGE_SIZE
 from quotorch.models.text import TextEncoder
 
 FORMAT_VERSION = 1
+Precision = Literal["float32", "bfloat16", "float16"]
 
 
 class Versioned(BaseModel):
@@ -37,6 +38,7 @@ class Description(StoredPlan):
     text: TextEncoder | None = None
     columns: Columns | None = None  # those of the table that was trained on
     feature_range: tuple[list[float], list[float]] | None = None  # each column's least and greatest value
+    precision: Precision | None = None  # that the backbone computed in
 
     @field_validator("preprocessing")
     @classmethod
@@ -73,7 +75,12 @@ class Description(StoredPlan):
             columns=samples.columns,
             feature_range=None if samples.features is None else range_of(samples.features),
             preprocessing=None if model.backbone is None else model.backbone.preprocessing,
+            precision=precision_of(model),
         )
+
+
+def precision_of(model: Embedder) -> Any:
+    return None if model.backbone is None else str(model.backbone.precision).removeprefix("torch.")
 
 
 class Part(BaseModel):

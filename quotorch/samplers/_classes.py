@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._util.labels import Labels, encode_labels
 
 
@@ -9,7 +10,8 @@ class Classes:
     """The classes' sorted `names`, their `sizes`, and the indices of their `members`."""
 
     def __init__(self, labels: Labels) -> None:
-        self.names, (codes,) = encode_labels(labels)
+        with cpu_by_default():
+            self.names, (codes,) = encode_labels(labels)
         self.sizes = np.bincount(codes.numpy())
         self.members = np.split(np.argsort(codes.numpy(), kind="stable"), np.cumsum(self.sizes)[:-1])
 

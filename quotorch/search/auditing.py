@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._util.errors import UserError
 from quotorch._util.files import check_replaceable
 from quotorch._util.labels import encode_labels
@@ -18,6 +19,7 @@ from quotorch.search.items import Items
 from quotorch.search.loaded_run import Data, Embedded, LoadedRun, Location
 
 
+@cpu_by_default()
 def audit(
     run: Location,
     data: Data,
@@ -111,7 +113,7 @@ def _unbiased_features(loaded: LoadedRun, parts: list[Embedded]) -> Tensor:
         warnings.warn(
             "this run's backbone learned from its labels, and may have learned the wrong ones too: "
             "a run with a frozen backbone finds more",
-            stacklevel=3,
+            stacklevel=4,
         )
     features = [part.features if from_scratch else loaded.untrained_features(part) for part in parts]
     return torch.cat([one for one in features if one is not None])

@@ -18,7 +18,7 @@ from quotorch.runs.calibration import Calibration, Probes, leave_one_out, margin
 from quotorch.search.items import Items
 from quotorch.search.loaded_run import Data, LoadedRun
 
-_WITNESS_DISTANCE = 0.02  # allows for storage in float16, and for a backbone in another precision
+_HALF_ROUNDING = 0.02  # allows for features or embeddings that were stored in float16
 _USUAL_ODDS, _ODDS_SPREAD = (20.0, 0.0), (20.0, 2.0)  # the prior of the slope and the intercept
 _REMEDY = "give --calibration samples of its classes that the model was not trained on, or give --accept 1"
 
@@ -94,9 +94,11 @@ class Classifier:
         unlabelled = torch.from_numpy(np.asarray(items.labels == ""))
         usable = (codes >= 0) | unlabelled
         if strangers := int((~usable).sum()):
-            warnings.warn(f"{strangers:,} calibration samples are of no class of the gallery", stacklevel=4)
+            warnings.warn(f"{strangers:,} calibration samples are of no class of the gallery", stacklevel=5)
         rows = sampled(usable.nonzero()[:, 0], 20_000)
-        copies = self.gallery.search.nearest(items.vectors[rows], 1)[0][:, 0] < SAME
+        copies = self.gallery.search.nearest(items.vectors[rows], 1)[0][:, 0] < self._same_within(
+            self._own.distances
+        )
         if 2 * int(copies.sum()) > len(rows):
             raise UserError(
                 "most of the calibration data is in the gallery: give other samples of its classes"
@@ -106,6 +108,14 @@ class Classifier:
         what = "the calibration data is too small: it has {} new samples of the gallery's classes"
         threshold = None if accept == 1 else _bound(probes.distances, accept, what, "give more")
         return Rule(threshold, self._odds if unlabelled.any() else _fitted_odds(probes))
+
+    def _same_within(self, neighbours: Tensor) -> float:
+        """The distance below which two embeddings are of one sample, given the distances between neighbours.
+
+        In a tight cluster, other samples lie within the rounding too.
+        """
+        typical = float(neighbours.median().nan_to_num(math.inf))
+        return max(min(max(self.loaded.rounding, _HALF_ROUNDING), typical / 4), SAME / 3)
 
     @functools.cached_property
     def _stored(self) -> Calibration | None:
@@ -123,9 +133,7 @@ class Classifier:
             return 0.0
         training_embeddings = torch.nn.functional.normalize(self._stored.training_embeddings)
         distances, _ = self.gallery.search.nearest(training_embeddings, 1, progress=self.progress)
-        # In a tight cluster, a new item may be that near to a training embedding too.
-        typical = float(self._stored.trained_distances.median().nan_to_num())
-        found = float((distances < max(min(_WITNESS_DISTANCE, typical / 4), SAME / 3)).double().mean())
+        found = float((distances < self._same_within(self._stored.trained_distances)).double().mean())
         return min(1.0, found * self._stored.notes.trained_on / len(self.gallery))
 
     @functools.cached_property

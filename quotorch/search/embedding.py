@@ -21,7 +21,6 @@ def features_for(model: Embedder, samples: Samples, machine: Machine, *, cached:
     if model.backbone is not None:
         if samples.kind != "images":
             raise UserError("this run embeds images: give a folder, a .csv or an image, not an .npz or text")
-        model.backbone.precision = machine.precision
         if not cached:
             check_images(samples.names, progress=machine.progress)
         return features_of(model.backbone, samples.names, machine, cache=cached)

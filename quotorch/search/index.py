@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._util.checks import check_count
 from quotorch._util.errors import UserError
 from quotorch.data import Samples
@@ -46,6 +47,7 @@ class Index:
 
     _classifier: Classifier | None
 
+    @cpu_by_default()
     def __init__(
         self,
         run: Location,
@@ -77,6 +79,7 @@ class Index:
         view.flags.writeable = False
         return view
 
+    @cpu_by_default()
     def search(self, queries: Data, *, k: int = 5) -> list[dict[str, Any]]:
         """Find the items that are nearest to each query.
 
@@ -98,6 +101,7 @@ class Index:
             for name, own, matches in zip(asked.names, asked.ids, self._items.matches(*found), strict=True)
         ]
 
+    @cpu_by_default()
     def classify(
         self, queries: Data, *, accept: float = 0.95, calibration: Data | None = None, k: int = 3
     ) -> list[dict[str, Any]]:
@@ -125,6 +129,7 @@ class Index:
         asked = self._loaded.embed(in_table_order(read) if isinstance(read, Samples) else read, cached=False)
         return self._classifier.answers(asked.items, rule, k)
 
+    @cpu_by_default()
     def add(self, data: Data, *, split: str = "all", labels: Location | None = None) -> int:
         """Embed more items. Each takes the place of those that have its id.
 
@@ -163,6 +168,7 @@ class Index:
         self._hold(Items.joined([self._items.take(~replaced), new]))
         return int(replaced.sum())
 
+    @cpu_by_default()
     def remove(self, ids: Iterable[str | int] | str | int) -> int:
         """Remove items. If an id is unknown, none is removed.
 

@@ -19,7 +19,7 @@ from quotorch.data.labels import without_decimals
 from quotorch.data.samples import is_image_name
 from quotorch.evaluation._nearest import SAME
 from quotorch.runs import storage
-from quotorch.runs.formats import FORMAT_VERSION, Versioned
+from quotorch.runs.formats import FORMAT_VERSION, Precision, Versioned
 from quotorch.search.items import Items
 
 _PROVENANCE = "quotorch_model"
@@ -38,6 +38,7 @@ class Provenance(Versioned):
     numbered: bool = False  # these two are as in `Items`
     id_column: str | None = None
     exact_labels: bool = False
+    precision: Precision | None = None  # that the backbone computed in
 
 
 _UNKNOWN = Provenance(name="", fingerprint=None, center=[])

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quotorch._torch.devices import has_fast_bfloat16
 from quotorch._torch.machine import check_precision, choose_machine
 from quotorch._util.errors import UserError
 from quotorch.data import Samples, read_samples
@@ -20,16 +21,20 @@ from quotorch.data.memory import samples_in_order
 from quotorch.data.reading import TABLE_SUFFIXES
 from quotorch.data.samples import GUESSED, Columns, some_of
 from quotorch.data.sheets import open_sheet
+from quotorch.evaluation._nearest import SAME
 from quotorch.models.backbones import rebuild_backbone
 from quotorch.models.cache import digest_of
 from quotorch.models.features import features_of
 from quotorch.runs.folder import Run, load
+from quotorch.runs.formats import precision_of
 from quotorch.search.embedding import embed_features, features_for
 from quotorch.search.index_file import Checksums, IndexFile, Provenance, is_index, read_index
 from quotorch.search.items import Items
 
 Location = str | os.PathLike[str]
 Data = Any  # a path; X, (X, y) or (X, y, ids) in memory; or, as a query, a sentence
+# Embeddings of one image lie about 0.03 apart if one was made in bfloat16, also by a batch of another size.
+_BACKBONE_ROUNDING = 0.15
 _MACHINE_OPTIONS = ("device", "precision", "workers", "progress")
 _OPTIONS = (
     *_MACHINE_OPTIONS,
@@ -60,6 +65,10 @@ class LoadedRun:
         self.last_read: dict[Path, Checksums] = {}  # the last index file, and what it held
         self._keep_extremes = bool(options.get("keep_extremes"))
         self._unused_columns = set(self.columns.names())
+        self._precision_is_fixed = options.get("precision") is not None
+        self._reuse_precision(self.description.precision)
+        # The most by which two embeddings of one sample differ.
+        self.rounding = SAME if self.model.backbone is None else _BACKBONE_ROUNDING
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -69,7 +78,11 @@ class LoadedRun:
     def provenance(self) -> Provenance:
         center = self.model.head.center.tolist()
         return Provenance(
-            name=self.name, fingerprint=self.fingerprint, center=center, exact_labels=self.exact_labels
+            name=self.name,
+            fingerprint=self.fingerprint,
+            center=center,
+            exact_labels=self.exact_labels,
+            precision=precision_of(self.model),
         )
 
     def read(
@@ -166,6 +179,7 @@ class LoadedRun:
     def embed(self, read: Samples | Items, *, cached: bool = True) -> Embedded:
         if isinstance(read, Items):
             return Embedded(read)
+        self._precision_is_fixed = True
         features = features_for(self.model, read, self.machine, cached=cached)
         if read.kind == "features" and not self._keep_extremes:
             self.model._check_magnitudes(features)
@@ -225,7 +239,19 @@ class LoadedRun:
             raise UserError(f"{path} has items without a label: embed data in which each has one")
         self.last_read = {path.resolve(): stored.checksums}
         self.exact_labels |= made.exact_labels
+        self._reuse_precision(made.precision)
+        self._precision_is_fixed = True
         return stored.items
+
+    def _reuse_precision(self, stored: str | None) -> None:
+        """Compute as the run or the index did, unless told otherwise or the device is slow in that format."""
+        if self.model.backbone is None:
+            return
+        if stored is not None and not self._precision_is_fixed:
+            precision = getattr(torch, stored)
+            is_fast = _is_fast(precision, self.machine.device)
+            self.machine = replace(self.machine, precision=precision if is_fast else torch.float32)
+        self.model.backbone.precision = self.machine.precision
 
     def _was_trained_on(self, stored: IndexFile) -> bool:
         items = stored.items
@@ -233,6 +259,12 @@ class LoadedRun:
             return False
         samples = Samples(items.names.tolist(), items.labels.tolist(), items.vectors)
         return samples.paired().fingerprint() == self.description.data_fingerprint
+
+
+def _is_fast(precision: torch.dtype, device: torch.device) -> bool:
+    if device.type == "cpu":
+        return precision == torch.bfloat16 and has_fast_bfloat16()
+    return precision in (torch.float16, choose_machine(str(device)).precision)
 
 
 def _unpacked(data: Data) -> tuple[Any, Any, Any]:

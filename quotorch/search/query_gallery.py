@@ -33,11 +33,18 @@ class QueryGallery:
 
     @classmethod
     def of(
-        cls, queries: Items, gallery: Items | None, groups: list[list[str] | None], *, by_file: bool
+        cls,
+        queries: Items,
+        gallery: Items | None,
+        groups: list[list[str] | None],
+        *,
+        by_file: bool,
+        rounding: float,
     ) -> "QueryGallery":
         """`groups` has those of the queries and of the gallery, where they are known.
 
-        `by_file` is for images, which are also the same item if they are the same file.
+        `by_file` is for images, which are also the same item if they are the same file. `rounding` is as in
+        `LoadedRun`.
         """
         known = queries if gallery is None else gallery
         classes, (codes, gallery_codes) = encode_labels(queries.labels, known.labels)
@@ -49,7 +56,7 @@ class QueryGallery:
         else:
             asked = numbers = torch.arange(len(known))
             if gallery is not None:
-                asked = _same_items(queries, gallery, by_file)
+                asked = _same_items(queries, gallery, by_file, rounding)
                 equal = own_rows(queries.vectors, codes, gallery.vectors, gallery_codes)
                 asked = asked if equal is None else torch.where(asked < 0, equal, asked)
         task = cls(queries, known, classes, codes, gallery_codes, (asked, numbers))
@@ -141,7 +148,7 @@ class QueryGallery:
             )
 
 
-def _same_items(queries: Items, gallery: Items, by_file: bool) -> Tensor:
+def _same_items(queries: Items, gallery: Items, by_file: bool, rounding: float) -> Tensor:
     """The row at which the gallery holds each query, or −1.
 
     Two files may each count their ids from 1, so the label and the embedding must agree too.
@@ -159,6 +166,6 @@ def _same_items(queries: Items, gallery: Items, by_file: bool) -> Tensor:
             alike = [row for row in rows[key] if gallery.labels[row] == queries.labels[query]]
             if alike:
                 nearest = (gallery.vectors[alike] - queries.vectors[query]).norm(dim=1).min(0)
-                if nearest.values < (10 * SAME if by_file else SAME):  # a backbone's precision may differ
+                if nearest.values < rounding:
                     same[query] = alike[nearest.indices]
     return same

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from quotorch import evaluation
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._util.checks import check_count
 from quotorch._util.errors import UserError
 from quotorch._util.files import check_replaceable
@@ -30,6 +31,7 @@ from quotorch.search.query_gallery import QueryGallery
 _MOST_TRAINED_ON = 0.1  # of the queries. With more, the scores say little of new data.
 
 
+@cpu_by_default()
 def evaluate(
     run: Location,
     queries: Data,
@@ -69,9 +71,13 @@ def evaluate(
     page = None if report is None else _page_path(report)
     asked, known = _read(loaded, queries, gallery, split, labels, gallery_labels)
     seen = _trained_on(loaded, asked.samples)
-    groups = [one.samples.notes.get("group") if one.samples else None for one in (asked, known or asked)]
+    groups = _groups(asked, known or asked)
     task = QueryGallery.of(
-        asked.items, known and known.items, groups, by_file=loaded.model.backbone is not None
+        asked.items,
+        known and known.items,
+        groups,
+        by_file=loaded.model.backbone is not None,
+        rounding=loaded.rounding,
     )
     raw, largest_k = _untrained(loaded, asked, known), max(ks, default=1)
     with Bar(
@@ -164,6 +170,21 @@ def _read_queries(
 ) -> Samples | Items:
     part = "test if divided" if split == "test" else split
     return loaded.read(data, labelled=True, split=part, labels=labels, may_lack_ids=may_lack_ids)
+
+
+def _groups(*sets: Embedded) -> list[list[str] | None]:
+    """Those of the queries and of the gallery. Groups on one side alone would keep nothing apart."""
+    for one in sets:
+        if one.samples is not None:
+            one.samples.group_numbers()  # refuses a blank
+    groups = [one.samples.notes.get("group") if one.samples else None for one in sets]
+    if any(groups) and not all(groups):
+        has, lacks = ("the queries", "the gallery") if groups[0] else ("the gallery", "the queries")
+        raise UserError(
+            f"there are groups in {has} and none in {lacks}, so a query could find its own group: give both "
+            "as data with that column, which an index doesn't keep, or drop the column"
+        )
+    return groups
 
 
 def _trained_on(loaded: LoadedRun, samples: Samples | None) -> Tensor | None:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._torch.machine import Machine, check_precision, choose_machine, joining_ranks
 from quotorch._util.errors import UserError
 from quotorch._util.old_formats import settings_to_resume
@@ -106,6 +107,7 @@ def train_run(
 ) -> Summary:
     with (
         _process_left_as_it_was(),
+        cpu_by_default(),
         joining_ranks(alone) as machine,
         machine.own_random_state(),
         torch.enable_grad(),

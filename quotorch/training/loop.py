@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from quotorch._torch.default_device import users_default_device
 from quotorch._util.errors import UserError
 from quotorch._util.progress import Bar
 from quotorch.training.custom_loss import check_all_are_trained
@@ -50,7 +51,8 @@ class Objective(torch.nn.Module):
 
     def forward(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         embeddings = self.model(inputs)
-        return self.loss(embeddings, labels), embeddings
+        with users_default_device():  # the loss may be the user's
+            return self.loss(embeddings, labels), embeddings
 
 
 @dataclass(frozen=True)

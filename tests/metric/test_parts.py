@@ -8,7 +8,7 @@ import torch
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import score_queries
 from quotorch.metric.copies import copies_in
-from quotorch.metric.neighbourhoods import Neighbourhoods
+from quotorch.metric.neighbourhoods import Chunk, Neighbourhoods
 from quotorch.metric.projection import Fitter, Recipe
 from quotorch.metric.selection import Trial
 from quotorch.metric.splits import into_chunks, split
@@ -39,7 +39,7 @@ def test_the_loss_and_its_gradient_equal_a_plain_loop(device, unit_length, contr
     embed = torch.nn.functional.normalize if unit_length else torch.clone
     expected = sum(plain_loss(embed(x @ mapping), *rest, 0.1, contrast) for x, *rest in chunks) / 302
     loss = Neighbourhoods(0.1, contrast, unit_length)
-    actual = loss.of([(x.to(device), *rest) for x, *rest in chunks], mapping.to(device))
+    actual = loss.of([Chunk(x.to(device), *rest) for x, *rest in chunks], mapping.to(device))
     close(actual, expected, 1e-10)
     close(*(torch.autograd.grad(value, mapping)[0] for value in (actual, expected)), 1e-10)
 
