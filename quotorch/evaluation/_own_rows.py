@@ -17,7 +17,7 @@ def own_rows(queries: Tensor, codes: Tensor, gallery: Tensor, gallery_codes: Ten
     """The row of the gallery that each query is, or −1. None unless most queries are such rows.
 
     A new query equals a row about as often as one row equals another, which is often for short codes. So the
-    queries must do so by half their number more than that.
+    queries must do so by half their number more than that, and by two standard errors.
     """
     centred = centring_of(gallery)
     search, queries = ExactSearch(centred(gallery)), centred(queries)
@@ -32,7 +32,9 @@ def own_rows(queries: Tensor, codes: Tensor, gallery: Tensor, gallery_codes: Ten
     found, first = ((distances <= radius) & (gallery_codes[rows] == codes[:, None])).max(1)
     own = torch.where(found, rows.gather(1, first[:, None])[:, 0], -1)
     by_chance = share_with(2, search.gallery)
-    return own if len(own[found].unique()) > (0.5 + by_chance) * len(queries) + 1 else None
+    return (
+        own if len(own[found].unique()) > (0.5 + by_chance) * len(queries) + math.sqrt(len(queries)) else None
+    )
 
 
 def _spaced(rows: Tensor) -> Tensor:

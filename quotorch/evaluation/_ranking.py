@@ -123,7 +123,7 @@ class _Search:
         return same.gather(1, _smallest(distances, depth)[1])
 
     def rank_by_class(self, rows: Tensor, depths: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """As `rank_with_ties`, for queries whose depth depends only on their class."""
+        """As `rank_with_ties`, for queries that have about their classmates' depth."""
         threads, size = torch.get_num_threads(), max(1, _LONG_CHUNK_ENTRIES // len(self.references))
         with ThreadPoolExecutor(threads) as pool:
             for chunk in rows[self.labels[rows].argsort(stable=True)].split(size):
@@ -139,7 +139,7 @@ class _Search:
                 ):
                     table[:, own].add_(lengths + (self.norms[own] + 1e-300), alpha=4 * self.rounding)
                     for few, share in zip(some.chunk(threads), table.chunk(threads), strict=True):
-                        jobs.append((few, share.numpy(), own, int(depths[few[0]])))
+                        jobs.append((few, share.numpy(), own, int(depths[few].max())))
                 found = list(pool.map(_tagged_hits, *list(zip(*jobs, strict=True))[1:]))
                 yield from zip((job[0] for job in jobs), found, strict=True)
 

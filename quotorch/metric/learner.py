@@ -98,6 +98,13 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
     def fit(self, X: Any, y: Any, *, groups: Any = None) -> "MetricLearner":
         """Learn the map from classes.
 
+        Holding out takes two classes of four samples, or four classes of two. If most classes have fewer than
+        four, whole classes are held out. With less data the map is the closed form, and there is no verdict.
+        A row's near copies are its nearest classmates, where the next is at least twice as far. Up to 2,000
+        rows are searched again as a whole after the verdict, so `random_state` doesn't change their map.
+        A column that is constant but for rounding is ignored. Features wider than 1,024 are first reduced to
+        that many principal directions, or to twice `n_components` if that is more.
+
         Args:
             X: The features, a row a sample, as a NumPy array, a torch tensor or a data frame.
             y: The class of each row, as integers or strings.
@@ -124,7 +131,9 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
     def fit_pairs(self, queries: Any, documents: Any, pairs: Any = None) -> "MetricLearner":
         """Learn the map from queries and the documents that match them. `transform` then embeds both.
 
-        If no map beats the features, and `n_components` asks for no smaller width, they stay as they are.
+        If no map beats the features, and `n_components` asks for no smaller width, they stay as they are,
+        or are scaled to length one if that searches better. Equal rows count as one query or document. A
+        verdict takes ten sets of pairs that share no query or document, or else ten distinct queries.
 
         Args:
             queries: The queries' features, in any form that `fit` takes.

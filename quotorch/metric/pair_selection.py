@@ -101,6 +101,7 @@ class PairSearch:
         }
         best = improved(self._default(), scaling, clear_gain)
         best = improved(best, {"shrinkage": SHRINKAGES}, clear_gain)
+        best = improved(best, scaling, clear_gain)  # another shrinkage may favour another scaling
         if self.width is None:
             widths = [
                 2**power for power in range((self.columns - 1).bit_length()) if 2**power >= _LEAST_WIDTH

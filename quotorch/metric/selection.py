@@ -1,13 +1,14 @@
 """The search for a recipe, by cross-validation within the rows that it is given.
 
-It starts from a default, and goes through the settings one after another. A setting takes the value that
-lowers the errors most clearly, and stays if none lowers them by more than the standard error.
+It starts from a default, and tries the closed forms, then the solver's pull and loss, then its temperature.
+Each round takes what lowers the errors most clearly, and changes nothing for less than the standard error.
 """
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -34,7 +35,7 @@ _PULL, _CONTRAST, _TEMPERATURE = {"pull": (0.1, 1.0)}, {"contrast": (0.0, 0.3)},
 _ON_MORE_ROWS = ({"pull": (0.03, 0.1, 1.0)}, _TEMPERATURE)
 _MOST_REFINEMENTS = 9
 
-Options = Mapping[str, Iterable[Any]]  # some settings, each with the values to try
+Options = Mapping[str, Sequence[Any]]  # some settings, each with the values to try
 AnyRecipe = TypeVar("AnyRecipe", bound=Any)
 
 
@@ -137,8 +138,8 @@ class Search:
     def choose(self, rows: Tensor, on_trial: OnTrial | None = None) -> tuple[Recipe, list[Trial]]:
         """The best recipe for these rows, and every trial. Too few rows get the default, untried."""
         some, trials = some_rows(self.codes, rows, _FIRST_ROWS, self.seed), list[Trial]()
-        best, scaling = self._default(some)
-        most = len(SHRINKAGES) + 4 + _MOST_REFINEMENTS
+        best, closed_forms = self._default(some)
+        most = math.prod(map(len, closed_forms.values())) + _MOST_REFINEMENTS
         with Bar(total=most, desc="choosing", unit="trial", disable=not self.progress) as bar:
 
             def record(trial: Trial) -> None:
@@ -150,8 +151,7 @@ class Search:
             gain = self._comparison(some, record)
             if gain is None:
                 return best, []
-            for options in (scaling, {"shrinkage": SHRINKAGES}):
-                best = improved(best, options, gain)
+            best = improved(best, closed_forms, gain)
             if self.iterations:
                 best = improved(best, _PULL | _CONTRAST, gain)
             if best.pull is not None:
@@ -183,11 +183,11 @@ class Search:
         return (self.codes if part.by_classes else self.groups)[part.scored[scores.rows]]
 
     def _default(self, rows: Tensor) -> tuple[Recipe, Options]:
-        """The recipe to start from, and the ways to scale the columns and the embeddings."""
+        """The recipe to start from, and the settings of the closed form, which depend on each other."""
         uneven, few = are_uneven(column_statistics(self.x, rows)[1]), self.x.shape[1] < FEW_COLUMNS
         lengths = (not few, few) if self.normalize is None else (self.normalize,)
-        scaling = {"standardize": (False, True)[: 1 + uneven], "normalize": lengths}
-        return Recipe(standardize=uneven and few, normalize=lengths[0]), scaling
+        options = {"standardize": (False, True)[: 1 + uneven], "shrinkage": SHRINKAGES, "normalize": lengths}
+        return Recipe(standardize=uneven and few, normalize=lengths[0]), options
 
     def _fitter(self, rows: Tensor) -> Fitter:
         return Fitter(

@@ -103,7 +103,23 @@ class Embedder(nn.Module):
     """The model that `train` saves and `load` returns. Its embeddings have length one.
 
     Called as a torch module, it takes features or, if it has a backbone, (n, 3, size, size) RGB images
-    with values from 0 to 1.
+    with values from 0 to 1. So does its ONNX file. To prepare an image, follow `preprocessing`, in `run.json`
+    and in the ONNX metadata: cut out the middle, and resize it to `size` with the filter `interpolation`.
+
+    | `crop_mode` | the middle is |
+    |---|---|
+    | `"center"` | a square, `crop` times the shorter side |
+    | `"squash"` | `crop` times each side |
+    | `"border"` | a square, `crop` times the longer side, filled out with the colour `mean` |
+
+    An image file of more than 8 bits doesn't say which level is white, so every command guesses that for each
+    image. For integers it is the least of 255, 1,023, 4,095, 16,383 and 65,535 that holds the peak, or else
+    the peak. For floats 1 is tried first, and levels up to a quarter past black or white are clipped. NaN,
+    lower levels and a peak between 1.25 and 16 are refused. One level at least 4 times all others counts as
+    hot pixels or missing data. A warning names an image if that level was clipped, if 99 % of its levels are
+    under a quarter of white, or if white is not 65,535 (for floats, also 1 or 255). Only the high 8 of 16
+    bits of colour are read from a PIL image that you opened, a PPM of text, or a TIFF with CMYK, separate
+    planes or premultiplied alpha.
     """
 
     def __init__(
@@ -145,6 +161,7 @@ class Embedder(nn.Module):
         Args:
             inputs: What the model was trained on: image files or PIL images, texts, or an array of features.
                 If it was trained on named columns, those of a data frame are found by their names.
+                An array, or a frame with none of the names, is taken by position.
             keep_extremes: Take features far beyond those of the training data as true values. By default they
                 are refused, as they may be marks for missing data.
 

@@ -31,6 +31,11 @@ def audit(
 ) -> dict[str, Any]:
     """List likely wrong labels and harmful duplicates, as `quotorch audit` does.
 
+    Classes of under three samples are not judged. A backbone that was trained from scratch is used as it is,
+    with a warning. A duplicate lies within at most 0.3 of the usual distance between neighbours. Texts are
+    duplicates only if they are the same but for case, spacing and the marks that end a clause. In the table,
+    a cell that a spreadsheet would run as a formula has an apostrophe in front.
+
     Args:
         run: The folder that `train` wrote. Only its features are used, and not what it learned.
         data: Whatever `train` reads, or `(X, y)` or `(X, y, ids)` in memory. All parts of it are read.

@@ -35,6 +35,10 @@ class Index:
     Data is whatever the commands read, or is in memory as `X`, `(X, y)` or `(X, y, ids)`, where X is an
     array, a list of texts or a list of image files. Labels and ids come back as strings.
 
+    Another model's index is refused, unless the run takes features of that width. If the other model took
+    that width too, the index may just be stale, so it is taken only if the run was trained on that very file.
+    A file without a fingerprint can't be checked: it is used with a warning, and saving it gives it none.
+
     Args:
         run: The folder that `train` wrote.
         gallery: The data to embed, or an index that `save` or `quotorch embed` wrote with this run.
@@ -107,6 +111,10 @@ class Index:
     ) -> list[dict[str, Any]]:
         """Give each query the label of its nearest item, or None if that is too far away.
 
+        Queries are assumed to come as often from each class as the items do, so small classes are refused
+        more. With little training data the refitted model is clearly better than the one that was calibrated,
+        and accepts more than is asked. Accepting 95 % takes 19 samples to calibrate on, and 99 % takes 99.
+
         Args:
             queries: Any data, or an image file. For a run on text, strings are always texts, and a file is
                 a `Path`.
@@ -132,6 +140,8 @@ class Index:
     @cpu_by_default()
     def add(self, data: Data, *, split: str = "all", labels: Location | None = None) -> int:
         """Embed more items. Each takes the place of those that have its id.
+
+        Ids from another column than the index's own are refused, unless `id_column` names that.
 
         Args:
             data: Any data that has ids, or another index of this model.
@@ -192,7 +202,8 @@ class Index:
         Args:
             path: The file, whose name ends in `.npz`.
             overwrite: Replace whatever is there. By default a file is replaced only if this index was read
-                from it and nobody has changed it since, or if it is an index that loses no item.
+                from it and nobody has changed it since, or if it is an index that loses no item. Row
+                numbers are no ids, and an image of the same name in another folder is another item.
         """
         path = Path(path).expanduser()
         if path.suffix.lower() != ".npz" or path.is_dir():

@@ -47,10 +47,16 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a run's searches on labelled data, as `quotorch evaluate` does.
 
+    With a gallery, the gain's interval covers other queries against that same gallery. Without one it is
+    twice as wide, as the queries search each other. A fine-tuned run is compared with the backbone that it
+    began with, which may have to be downloaded. An item in both sets never finds itself. It is known by its
+    label and embedding, with its id or its image file, or without those if most queries are such items.
+
     Args:
         run: The folder that `train` wrote.
         queries: Whatever the commands read, or `(X, y)` or `(X, y, ids)` in memory. A table with the columns
-            `is_query` and `is_gallery` holds its own gallery.
+            `is_query` and `is_gallery` holds its own gallery, as in open-metric-learning, whose boxes and
+            sequences are ignored.
         gallery: The data that the queries search, or an index of it. By default they search each other.
         ks: The values of K for Recall@K.
         clustering: Whether to score k-means on the queries too, which is slow with many classes.

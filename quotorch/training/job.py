@@ -58,7 +58,9 @@ def train(
         out: The folder for the model and its report. It must be new or empty, unless `resume` is set.
         labels: The file of labels that goes with an `.npy`.
         loss: The name of a loss, or any function `loss(embeddings, labels)`. Its labels number the classes
-            from 0, in sorted order. If it is a torch module, its own parameters are trained too.
+            from 0, in sorted order. If it is a torch module, its own parameters are trained too, and its
+            buffers, such as a memory of batches, are saved in each checkpoint and reset for the refit. A
+            plain function that hides weights is refused, and one that hides such buffers gets a warning.
         resume: Go on with the unfinished run in `out`, under the settings that it was begun with.
         device: Where to compute, such as `"cpu"` or `"cuda:1"`. By default, a GPU if there is one.
         precision: The number format of the backbone: `"float32"`, `"bfloat16"` or `"float16"`. By default,

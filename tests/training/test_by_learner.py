@@ -153,6 +153,8 @@ def test_groups_stay_on_one_side_and_are_remembered(features, options):
     distances = cdist(*[qt.load("run").embed(x)] * 2) + 1e9 * (speakers[:, None] == speakers)
     result = report_of("evaluate", "run", "new.npz", "--no-clustering")
     assert result["recall"]["1"] == pytest.approx(np.mean(y[distances.argmin(1)] == y))
+    np.savez("old.npz", features=x, labels=y)
+    assert "none in the gallery" in refusal("evaluate", "run", "new.npz", "--gallery", "old.npz")
     assert "no column 'who'" in refusal("train", "said.csv", "--out", "other", "--group-column", "who")
 
 

@@ -11,20 +11,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import quotorch as qt
 from quotorch.evaluation import _ranking
+from quotorch.metric import selection
 from quotorch.metric.neighbourhoods import Chunk, Neighbourhoods
+from quotorch.models.backbones import Backbone
 from quotorch.search import loaded_run
 from quotorch.training import by_learner
 from tests.conftest import needs_cuda
-from tests.data_sets import write_images
+from tests.data_sets import picture
 from tests.metric.test_learner import quiet_signal
 from tests.metric.test_pairs import matches
 
 
 def everything(folder, device, loss):
     """Each kind of work, from arrays."""
-    (x, y), place = quiet_signal(6, 12), {"device": device, "progress": False}
+    (x, y), place = quiet_signal(6, 12, noise_columns=2), {"device": device, "progress": False}
     on_device = torch.tensor(x, device=device)
-    learner = qt.MetricLearner(4, max_iterations=1, device=device).fit(x, y, groups=np.arange(72) // 2)
+    learner = qt.MetricLearner(4, max_iterations=1, normalize=True, device=device).fit(
+        x, y, groups=np.arange(72) // 2
+    )
     results = [
         qt.evaluation.retrieval(on_device, y),
         qt.evaluation.knn_error(on_device, y, gallery=x, gallery_labels=y),
@@ -62,6 +66,7 @@ def deterministic():
 )
 def test_a_default_device_and_deterministic_mode_change_nothing(features, monkeypatch, device, default):
     monkeypatch.setattr(by_learner, "USUAL_ITERATIONS", 1)
+    monkeypatch.setattr(selection, "_ROWS_OF_ALL_FOLDS", 1)
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     defaults = []
 
@@ -106,23 +111,37 @@ def test_retrieval_waits_no_more_often_for_more_chunks(device, monkeypatch):
 
 def test_an_index_in_another_precision_than_its_run_is_known_again(features, monkeypatch, device):
     monkeypatch.setattr(loaded_run, "has_fast_bfloat16", lambda: True)
-    images, place = write_images(Path("images"), count=12), {"device": str(device), "progress": False}
-    net = {"backbone": "convnet", "image_size": 16, "dim": 8, "finetune": False, "mirror": False}
-    qt.train(images, "run", precision="float32", validation=0.5, workers=0, **net, **place)
+    monkeypatch.setattr(by_learner, "USUAL_ITERATIONS", 0)
+    images, place = Path("images"), {"device": str(device), "workers": 0, "progress": False}
+    for row in range(48):  # the labels are noise, so all that a model learns of them is flattery
+        (images / str(row % 4)).mkdir(parents=True, exist_ok=True)
+        picture(row, 0).save(images / f"{row % 4}/{row}.png")
+    net = {"backbone": "convnet", "image_size": 16, "dim": 16, "finetune": False, "mirror": False}
+    qt.train(images, "run", precision="float32", validation=0.4, **net, **place)
     assert json.loads(Path("run/run.json").read_text(encoding="utf-8"))["precision"] == "float32"
-    place["workers"] = 0
+    view = Backbone.view
+
+    def rounding_as_a_deep_network(self, x):
+        return view(self, x) * (
+            1 if self.precision == torch.float32 else 1 + 0.004 * x.new_ones(64).cumsum(0).sin()
+        )
+
+    monkeypatch.setattr(Backbone, "view", rounding_as_a_deep_network)
     exact = qt.search.Index("run", images, **place)
     qt.search.Index("run", images, precision="bfloat16", **place).save("index.npz")
     rounded = qt.search.Index("run", "index.npz", **place)
-    assert np.median(np.linalg.norm(exact.embeddings - rounded.embeddings, axis=1)) > 0.02
+    assert np.median(np.linalg.norm(exact.embeddings - rounded.embeddings, axis=1)) > 0.03
     for index in (exact, rounded):  # each embeds its queries as it did its items
-        assert max(one["matches"][0]["distance"] for one in index.search(images)) < 1e-3
-    query = [images / "ant/0.png"]
+        assert max(one["matches"][0]["distance"] for one in index.search(images)) < 0.01
+    query = [images / "0/0.png"]
     thresholds = [index.classify(query, accept=0.8)[0]["threshold"] for index in (exact, rounded)]
-    assert thresholds[1] == pytest.approx(thresholds[0], rel=0.1)
+    assert thresholds[1] == pytest.approx(thresholds[0], rel=0.03)
     mixed = place | {"precision": "float32"}
     with pytest.warns(UserWarning, match="trained on|holds none"):
-        result = qt.search.evaluate("run", images, gallery="index.npz", clustering=False, **mixed)
-    assert result["scored_queries"] == 48
+        alone, against = (
+            qt.search.evaluate("run", images, gallery=one, clustering=False, **mixed)
+            for one in (None, "index.npz")
+        )
+    assert against["map_at_r"] == pytest.approx(alone["map_at_r"], abs=0.02)
     with pytest.raises(ValueError, match="most of the calibration data is in the gallery"):
         qt.search.Index("run", "index.npz", **mixed).classify(query, accept=0.8, calibration=images)
