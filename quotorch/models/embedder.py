@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._util.arrays import as_tensor, stacked
 from quotorch._util.errors import UserError
 from quotorch._util.magnitudes import Range, check_magnitudes, unit_length
@@ -22,6 +23,7 @@ from quotorch.models.backbones import Backbone
 from quotorch.models.text import TextEncoder
 
 Inputs = Sequence[str | os.PathLike[str] | Image.Image] | Any
+_HEIGHT = 3  # at a third of it from the centre, radial distances shrink by 5 % more than the others
 
 
 def build_layer(kind: str, features: int, dim: int, *, metric: str | None = None) -> nn.Linear:
@@ -55,22 +57,45 @@ class Architecture:
     head: str
     metric: str | None
     relation: bool
+    constant: bool = False  # whether the last of the `dim` coordinates is a constant, before the scaling
 
 
+@with_added_attributes
 class Head(nn.Module):
-    """Centre the features, project them, and scale the result to length one."""
+    """Centre the features, project them, and scale the result to length one.
+
+    The scaling forgets how far a point is from the centre, unless a constant coordinate is added first. That
+    puts the points on a small cap of the sphere, where their distances keep nearly their ratios.
+    """
 
     center: Tensor
+    height: Tensor
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.register_buffer("center", torch.zeros(architecture.features))
+        self.constant = architecture.constant
         self.layer = build_layer(
-            architecture.head, architecture.features, architecture.dim, metric=architecture.metric
+            architecture.head,
+            architecture.features,
+            architecture.dim - self.constant,
+            metric=architecture.metric,
         )
+        if self.constant:
+            self.register_buffer("height", torch.ones(1))
 
     def forward(self, features: Tensor) -> Tensor:
-        return unit_length(self.layer(features - self.center))
+        projected = self.layer(features - self.center)
+        if self.constant:
+            projected = torch.cat([projected, self.height.expand(projected.shape[0], 1)], 1)
+        return unit_length(projected)
+
+    @torch.no_grad()
+    def fit_height(self, features: Tensor) -> None:
+        """Make the constant, if there is one, large beside the projections of these features."""
+        if self.constant:
+            projected = self.layer(features.to(self.center.device) - self.center).cpu().double()
+            self.height.fill_(_HEIGHT * float(projected.square().sum(1).mean().sqrt()) or 1.0)
 
 
 @with_added_attributes
@@ -78,7 +103,23 @@ class Embedder(nn.Module):
     """The model that `train` saves and `load` returns. Its embeddings have length one.
 
     Called as a torch module, it takes features or, if it has a backbone, (n, 3, size, size) RGB images
-    with values from 0 to 1.
+    with values from 0 to 1. So does its ONNX file. To prepare an image, follow `preprocessing`, in `run.json`
+    and in the ONNX metadata: cut out the middle, and resize it to `size` with the filter `interpolation`.
+
+    | `crop_mode` | the middle is |
+    |---|---|
+    | `"center"` | a square, `crop` times the shorter side |
+    | `"squash"` | `crop` times each side |
+    | `"border"` | a square, `crop` times the longer side, filled out with the colour `mean` |
+
+    An image file of more than 8 bits doesn't say which level is white, so every command guesses that for each
+    image. For integers it is the least of 255, 1,023, 4,095, 16,383 and 65,535 that holds the peak, or else
+    the peak. For floats 1 is tried first, and levels up to a quarter past black or white are clipped. NaN,
+    lower levels and a peak between 1.25 and 16 are refused. One level at least 4 times all others counts as
+    hot pixels or missing data. A warning names an image if that level was clipped, if 99 % of its levels are
+    under a quarter of white, or if white is not 65,535 (for floats, also 1 or 255). Only the high 8 of 16
+    bits of colour are read from a PIL image that you opened, a PPM of text, or a TIFF with CMYK, separate
+    planes or premultiplied alpha.
     """
 
     def __init__(
@@ -113,12 +154,14 @@ class Embedder(nn.Module):
         return self.head(inputs if self.backbone is None else self.backbone(inputs))
 
     @torch.no_grad()
+    @cpu_by_default()
     def embed(self, inputs: Inputs, *, keep_extremes: bool = False) -> Tensor:
         """Embed samples as users have them.
 
         Args:
             inputs: What the model was trained on: image files or PIL images, texts, or an array of features.
                 If it was trained on named columns, those of a data frame are found by their names.
+                An array, or a frame with none of the names, is taken by position.
             keep_extremes: Take features far beyond those of the training data as true values. By default they
                 are refused, as they may be marks for missing data.
 
@@ -149,6 +192,7 @@ class Embedder(nn.Module):
             self.train(was_training)
         return torch.cat([torch.empty(0, self.architecture.dim), *parts])
 
+    @cpu_by_default()
     def classify(self, support: Inputs, support_labels: Any, queries: Inputs) -> list[Any]:
         """Label queries from a few examples of each class.
 

@@ -14,6 +14,7 @@ from quotorch.models.names import LEAST_IMAGE_SIZE
 from quotorch.models.text import TextEncoder
 
 FORMAT_VERSION = 1
+Precision = Literal["float32", "bfloat16", "float16"]
 
 
 class Versioned(BaseModel):
@@ -37,6 +38,7 @@ class Description(StoredPlan):
     text: TextEncoder | None = None
     columns: Columns | None = None  # those of the table that was trained on
     feature_range: tuple[list[float], list[float]] | None = None  # each column's least and greatest value
+    precision: Precision | None = None  # that the backbone computed in
 
     @field_validator("preprocessing")
     @classmethod
@@ -54,7 +56,9 @@ class Description(StoredPlan):
 
     def trained_columns(self) -> Columns:
         """The columns of the table that it was trained on, which other tables are likely to have too."""
-        columns = self.columns or Columns.named_in(self.settings)
+        columns = replace(
+            self.columns or Columns.named_in(self.settings), group=self.settings.get("group_column")
+        )
         return replace(columns, text="text") if self.text and not columns.inputs() else columns
 
     @classmethod
@@ -71,7 +75,12 @@ class Description(StoredPlan):
             columns=samples.columns,
             feature_range=None if samples.features is None else range_of(samples.features),
             preprocessing=None if model.backbone is None else model.backbone.preprocessing,
+            precision=precision_of(model),
         )
+
+
+def precision_of(model: Embedder) -> Any:
+    return None if model.backbone is None else str(model.backbone.precision).removeprefix("torch.")
 
 
 class Part(BaseModel):
@@ -89,7 +98,7 @@ class Summary(Versioned):
     validation: Part
     scores: dict[Literal["untrained", "pca", "trained"], dict[str, Any]] = Field(min_length=3)
     criterion: str  # the score that picked the best epoch
-    unscaled_map_at_r: float | None = None  # of the untrained features, if length one makes them worse
+    unscaled_map_at_r: float | None = None  # of the untrained features, if they count without length one
     gain: dict[Literal["map_at_r"], list[float]] | None = None  # its 95 % interval, if it can be told
     helped: bool
     best_epoch: int

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._util.errors import UserError
 from quotorch._util.files import check_replaceable
 from quotorch._util.labels import encode_labels
@@ -18,6 +19,7 @@ from quotorch.search.items import Items
 from quotorch.search.loaded_run import Data, Embedded, LoadedRun, Location
 
 
+@cpu_by_default()
 def audit(
     run: Location,
     data: Data,
@@ -28,6 +30,11 @@ def audit(
     **options: Any,
 ) -> dict[str, Any]:
     """List likely wrong labels and harmful duplicates, as `quotorch audit` does.
+
+    Classes of under three samples are not judged. A backbone that was trained from scratch is used as it is,
+    with a warning. A duplicate lies within at most 0.3 of the usual distance between neighbours. Texts are
+    duplicates only if they are the same but for case, spacing and the marks that end a clause. In the table,
+    a cell that a spreadsheet would run as a formula has an apostrophe in front.
 
     Args:
         run: The folder that `train` wrote. Only its features are used, and not what it learned.
@@ -111,7 +118,7 @@ def _unbiased_features(loaded: LoadedRun, parts: list[Embedded]) -> Tensor:
         warnings.warn(
             "this run's backbone learned from its labels, and may have learned the wrong ones too: "
             "a run with a frozen backbone finds more",
-            stacklevel=3,
+            stacklevel=4,
         )
     features = [part.features if from_scratch else loaded.untrained_features(part) for part in parts]
     return torch.cat([one for one in features if one is not None])

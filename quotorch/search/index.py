@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._util.checks import check_count
 from quotorch._util.errors import UserError
 from quotorch.data import Samples
@@ -34,6 +35,10 @@ class Index:
     Data is whatever the commands read, or is in memory as `X`, `(X, y)` or `(X, y, ids)`, where X is an
     array, a list of texts or a list of image files. Labels and ids come back as strings.
 
+    Another model's index is refused, unless the run takes features of that width. If the other model took
+    that width too, the index may just be stale, so it is taken only if the run was trained on that very file.
+    A file without a fingerprint can't be checked: it is used with a warning, and saving it gives it none.
+
     Args:
         run: The folder that `train` wrote.
         gallery: The data to embed, or an index that `save` or `quotorch embed` wrote with this run.
@@ -46,6 +51,7 @@ class Index:
 
     _classifier: Classifier | None
 
+    @cpu_by_default()
     def __init__(
         self,
         run: Location,
@@ -77,6 +83,7 @@ class Index:
         view.flags.writeable = False
         return view
 
+    @cpu_by_default()
     def search(self, queries: Data, *, k: int = 5) -> list[dict[str, Any]]:
         """Find the items that are nearest to each query.
 
@@ -98,10 +105,15 @@ class Index:
             for name, own, matches in zip(asked.names, asked.ids, self._items.matches(*found), strict=True)
         ]
 
+    @cpu_by_default()
     def classify(
         self, queries: Data, *, accept: float = 0.95, calibration: Data | None = None, k: int = 3
     ) -> list[dict[str, Any]]:
         """Give each query the label of its nearest item, or None if that is too far away.
+
+        Queries are assumed to come as often from each class as the items do, so small classes are refused
+        more. With little training data the refitted model is clearly better than the one that was calibrated,
+        and accepts more than is asked. Accepting 95 % takes 19 samples to calibrate on, and 99 % takes 99.
 
         Args:
             queries: Any data, or an image file. For a run on text, strings are always texts, and a file is
@@ -125,8 +137,11 @@ class Index:
         asked = self._loaded.embed(in_table_order(read) if isinstance(read, Samples) else read, cached=False)
         return self._classifier.answers(asked.items, rule, k)
 
+    @cpu_by_default()
     def add(self, data: Data, *, split: str = "all", labels: Location | None = None) -> int:
         """Embed more items. Each takes the place of those that have its id.
+
+        Ids from another column than the index's own are refused, unless `id_column` names that.
 
         Args:
             data: Any data that has ids, or another index of this model.
@@ -163,6 +178,7 @@ class Index:
         self._hold(Items.joined([self._items.take(~replaced), new]))
         return int(replaced.sum())
 
+    @cpu_by_default()
     def remove(self, ids: Iterable[str | int] | str | int) -> int:
         """Remove items. If an id is unknown, none is removed.
 
@@ -186,7 +202,8 @@ class Index:
         Args:
             path: The file, whose name ends in `.npz`.
             overwrite: Replace whatever is there. By default a file is replaced only if this index was read
-                from it and nobody has changed it since, or if it is an index that loses no item.
+                from it and nobody has changed it since, or if it is an index that loses no item. Row
+                numbers are no ids, and an image of the same name in another folder is another item.
         """
         path = Path(path).expanduser()
         if path.suffix.lower() != ".npz" or path.is_dir():

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from quotorch._torch.default_device import cpu_by_default
 from quotorch._torch.machine import Machine, check_precision, choose_machine, joining_ranks
 from quotorch._util.errors import UserError
 from quotorch._util.old_formats import settings_to_resume
@@ -57,7 +58,9 @@ def train(
         out: The folder for the model and its report. It must be new or empty, unless `resume` is set.
         labels: The file of labels that goes with an `.npy`.
         loss: The name of a loss, or any function `loss(embeddings, labels)`. Its labels number the classes
-            from 0, in sorted order. If it is a torch module, its own parameters are trained too.
+            from 0, in sorted order. If it is a torch module, its own parameters are trained too, and its
+            buffers, such as a memory of batches, are saved in each checkpoint and reset for the refit. A
+            plain function that hides weights is refused, and one that hides such buffers gets a warning.
         resume: Go on with the unfinished run in `out`, under the settings that it was begun with.
         device: Where to compute, such as `"cpu"` or `"cuda:1"`. By default, a GPU if there is one.
         precision: The number format of the backbone: `"float32"`, `"bfloat16"` or `"float16"`. By default,
@@ -106,6 +109,7 @@ def train_run(
 ) -> Summary:
     with (
         _process_left_as_it_was(),
+        cpu_by_default(),
         joining_ranks(alone) as machine,
         machine.own_random_state(),
         torch.enable_grad(),
@@ -155,11 +159,15 @@ def train_run(
         if finished is not None:
             return finished
         task = prepare(plan, machine, custom)
-        description = Description.of(task.model, task.settings.as_dict(), fingerprint, plan.samples)
-        machine.on_first(lambda: run.record(description))
+
+        def record() -> None:
+            run.record(Description.of(task.model, task.settings.as_dict(), fingerprint, plan.samples))
+
+        machine.on_first(record)
         outcome = (
             train_by_steps(task, run, watch) if plan.settings.stepwise else train_by_learner(task, watch)
         )
+        machine.on_first(record)  # again, as the learner chooses whether the head has a constant coordinate
         machine.on_first(lambda: _save(task, outcome, run))
         return outcome.summary
 
@@ -193,7 +201,7 @@ def _resumed(stored: StoredPlan, given: Settings, run: Run) -> Settings:
 
 
 def _save(task: Task, outcome: Outcome, run: Run) -> None:
-    run.keep(task.model, outcome.calibration)
+    run.keep(task.model, outcome.calibration, task.plan.samples.digests()[task.seen])
     try:
         report = render_report(
             run.folder.resolve().name,
@@ -224,6 +232,8 @@ def read_for_training(data: Data, labels: str | os.PathLike[str] | None, setting
         raise UserError(
             f"data is a {type(data).__name__}: give a path, or the samples and their labels as (X, y)"
         )
-    if labels is not None or columns.names():
+    if labels is not None or dataclasses.replace(columns, group=None).names():
         raise UserError("labels= and the names of columns are for files: drop them, as (X, y) says it all")
-    return samples_in_memory(tuple(data), is_text=settings.text_model is not None, exact_labels=exact)
+    return samples_in_memory(
+        tuple(data), group=columns.group, is_text=settings.text_model is not None, exact_labels=exact
+    )
