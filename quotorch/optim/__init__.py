@@ -4,9 +4,10 @@ from quotorch import _geometry  # noqa: F401
 from quotorch._util.imports import publish
 from quotorch.optim._adam import RiemannianAdam
 from quotorch.optim._averaging import averaging_fn
+from quotorch.optim._psd.minimize_psd import minimize_psd
 from quotorch.optim._rmsprop import RiemannianRMSprop
 from quotorch.optim._sgd import RiemannianSGD
 from quotorch.optim._solve.minimize import minimize
 
-__all__ = ["RiemannianAdam", "RiemannianRMSprop", "RiemannianSGD", "averaging_fn", "minimize"]
+__all__ = ["RiemannianAdam", "RiemannianRMSprop", "RiemannianSGD", "averaging_fn", "minimize", "minimize_psd"]
 publish(__name__)
