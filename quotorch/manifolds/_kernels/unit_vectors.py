@@ -11,7 +11,7 @@ from quotorch.manifolds._oblique import Oblique
 
 class UnitVectors(ProjectingStep):
     def __init__(self, manifold: Any, x: Tensor) -> None:
-        self.manifold, self.x = manifold, x
+        super().__init__(manifold, x)
         self.products: Tensor | None = None
 
     def gradient(self, euclidean: Tensor, decay: float = 0.0, *, projected: bool = False) -> Tensor:
