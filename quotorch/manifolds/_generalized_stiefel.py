@@ -25,6 +25,7 @@ class GeneralizedStiefel(TallMatrices):
 
     takes_complex = True
     root: Tensor
+    _drops_a_gradient = False  # whether B required one
 
     def __init__(self, B: Tensor) -> None:
         super().__init__()
@@ -35,7 +36,7 @@ class GeneralizedStiefel(TallMatrices):
         if failed or not (matrix - matrix.mH).abs().max() <= 1e-4 * matrix.abs().max():
             raise ValueError("B must be finite, symmetric and positive definite")
         # An attribute, which no conversion of a model rounds. Each formula converts it to the point's dtype.
-        self.root = root
+        self.root, self._drops_a_gradient = root, torch.as_tensor(B).requires_grad
 
     @in_working_precision
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:

@@ -7,6 +7,14 @@ from quotorch.optim._averaging import averaging_fn
 from quotorch.optim._rmsprop import RiemannianRMSprop
 from quotorch.optim._sgd import RiemannianSGD
 from quotorch.optim._solve.minimize import minimize
+from quotorch.optim._solve.minimize_each import minimize_each
 
-__all__ = ["RiemannianAdam", "RiemannianRMSprop", "RiemannianSGD", "averaging_fn", "minimize"]
+__all__ = [
+    "RiemannianAdam",
+    "RiemannianRMSprop",
+    "RiemannianSGD",
+    "averaging_fn",
+    "minimize",
+    "minimize_each",
+]
 publish(__name__)

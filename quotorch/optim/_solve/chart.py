@@ -158,12 +158,7 @@ class QuotientChart(Chart):
 
     def __init__(self, step: Any, x: Tensor, euclidean: Tensor, previous: "QuotientChart | None") -> None:
         super().__init__(step, x, euclidean, previous)
-        self.curvature: float
-        if previous is None:  # as if a step had led here from zero
-            self.curvature = self._measured_curvature(x, euclidean) or 1.0
-        else:
-            latest = self._measured_curvature(x - previous.x, euclidean - previous.euclidean)
-            self.curvature = previous.curvature ** (1 - _RECENT) * (latest or previous.curvature) ** _RECENT
+        self.curvature = self._next_curvature(previous)
         self._inverse_metric: Callable[[Tensor], Tensor] | None = None  # a trial step never needs it
 
     def precondition(self, covector: Tensor) -> Tensor:
@@ -176,12 +171,51 @@ class QuotientChart(Chart):
     def retract(self, u: Tensor, length: float) -> Tensor:
         return self.step.manifold._with_full_rank(super().retract(u, length))
 
+    def _next_curvature(self, previous: "QuotientChart | None") -> float:
+        if previous is None:  # as if a step had led here from zero
+            return self._measured_curvature(self.x, self.euclidean) or 1.0
+        latest = self._measured_curvature(self.x - previous.x, self.euclidean - previous.euclidean)
+        return previous.curvature ** (1 - _RECENT) * (latest or previous.curvature) ** _RECENT
+
     def _measured_curvature(self, step: Tensor, change: Tensor) -> float | None:
         scaled = torch.linalg.vector_norm(
             self.step.manifold._times_metric(widest(self.x), widest(step))
         ).item()
         ratio = torch.linalg.vector_norm(widest(change)).item() / scaled if scaled else 0.0
         return ratio if 0 < ratio < math.inf else None
+
+
+class BatchQuotientChart(QuotientChart):
+    """It measures a κ for each matrix of the point, so that no problem's scale reaches another's steps."""
+
+    curvature: Any
+
+    def _next_curvature(self, previous: Any) -> Any:
+        step, change = self.x, self.euclidean
+        if previous is not None:
+            step, change = step - previous.x, change - previous.euclidean
+        scaled = self.step.manifold._times_metric(widest(self.x), widest(step))
+        latest = torch.linalg.matrix_norm(widest(change), keepdim=True) / torch.linalg.matrix_norm(
+            scaled, keepdim=True
+        )
+        is_measured = (latest > 0) & latest.isfinite()
+        if previous is None:
+            return latest.where(is_measured, 1.0)
+        return (previous.curvature ** (1 - _RECENT) * latest**_RECENT).where(is_measured, previous.curvature)
+
+
+class HorizontalChart(ManifoldChart):
+    """A quotient's exact geometry, in which an isolated minimum has a Hessian that can be inverted.
+
+    It is for stationary points of a cost that has the quotient's symmetry. The derivatives of such a cost
+    are zero on vertical vectors already, so they are left as they are.
+    """
+
+    def __init__(self, step: Any, x: Tensor, euclidean: Tensor, previous: Any) -> None:
+        self.step, self.x, self.euclidean, self.differential = step, x, euclidean, euclidean
+
+    def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:
+        return euclidean_product
 
 
 def chart_kind(manifold: geoopt.Manifold | None, *, ambient: bool) -> type[Chart]:

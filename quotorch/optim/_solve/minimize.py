@@ -14,6 +14,7 @@ from quotorch._util.checks import check_choice, check_count, check_positive
 from quotorch._util.progress import Bar
 from quotorch.optim._solve.conjugate_gradients import ConjugateGradients
 from quotorch.optim._solve.constraints import Constraints
+from quotorch.optim._solve.implicit import Implicit
 from quotorch.optim._solve.lbfgs import LBFGS
 from quotorch.optim._solve.preconditioner import Preconditioner
 from quotorch.optim._solve.problem import Problem
@@ -37,6 +38,7 @@ def minimize(
     memory: int = 20,
     callback: Callable[[Iteration], bool | None] | None = None,
     progress: bool = False,
+    differentiable: bool = False,
 ) -> Result:
     """Move parameters in place to a local minimum of a cost, each on its own manifold.
 
@@ -63,6 +65,8 @@ def minimize(
             parameters hold that step's point. It returns True to stop. Anything that it writes into the
             parameters is undone.
         progress: Show a progress bar on stderr.
+        differentiable: Put the solved parameters in the result's `solution`, as tensors whose gradients reach
+            whatever the cost was computed from. Where they would be wrong, the backward pass raises.
 
     Returns:
         A result with `converged`, the cost's `value`, the `gradient_norm`, and the counts of `iterations` and
@@ -77,6 +81,10 @@ def minimize(
         if function is not None and not callable(function):
             raise TypeError(f"{name} is a {type(function).__name__}: give a function")
     functions = {name: function for name, function in kinds.items() if function is not None}
+    if differentiable and functions:
+        raise ValueError(
+            f"differentiable=True cannot follow {' or '.join(functions)}: use a manifold, or a smooth penalty"
+        )
     most = (10_000 if functions else 1000) if max_iterations is None else max_iterations
     check_choice("method", method, ("lbfgs", "cg", "trust-region"))
     check_positive("tolerance", 0 if tolerance is None else tolerance, or_zero=True)
@@ -91,17 +99,21 @@ def minimize(
         "trust-region": lambda: TrustRegion(tolerance or 0.0),
     }
     constraints = Constraints(problem, functions) if functions else None
+    implicit = Implicit(problem, tolerance) if differentiable else None
     with _solving(problem), Bar(total=most, desc=method) if progress else contextlib.nullcontext() as bar:
         report = partial(_report, bar, callback) if progress or callback else None
         run, points = (
             Run(problem, solvers[method], tolerance, most, report),
             [one.start() for one in problem.variables],
         )
+        if implicit is not None:
+            implicit.begin(points)
         if preconditioner is not None:
             problem.write(points)
             problem.preconditioner = checked = Preconditioner(preconditioner, problem.space)
             checked.check_symmetry()
         status = run.descend(points) if constraints is None else constraints.solve(run, points)
+        solution = None if implicit is None else implicit.solution(run.at.points, (status,))
         problem.write(run.at.points)
     violation = 0.0 if constraints is None else constraints.violation
     return Result(
@@ -116,6 +128,7 @@ def minimize(
         violation=violation,
         curvature=run.curvature,
         multipliers={} if constraints is None else constraints.named_multipliers(),
+        solution=solution,
     )
 
 

@@ -14,24 +14,20 @@ from quotorch.optim._solve.variables import Space, Variable
 _ROUNDINGS = 8  # the error of a cost, in units of ε times the size of its terms
 
 
-class Iterate:
-    """A point for each variable, with the cost and its derivatives there.
+class Charted:
+    """A point for each variable, with its chart and the cost's derivatives there.
 
     Its methods take and return the long vectors that `Space` makes of all variables together.
     """
-
-    gradient_norm: float
 
     def __init__(
         self,
         problem: "Problem",
         points: list[Tensor],
-        value: float,
         gradients: Sequence[Tensor],
-        previous: "Iterate | None" = None,
+        previous: "Charted | None",
     ) -> None:
         self.problem, self.points, self.space = problem, points, problem.space
-        self.value, self.cost = value, value if problem.penalty is None else problem.last_cost
         self.gradients = gradients  # as autograd gave them, with their graph if the problem keeps it
         self.euclidean: list[Tensor] = []
         self.charts: list[Chart] = []
@@ -44,12 +40,70 @@ class Iterate:
                 one.chart(one.step, points[place], gradient, previous and previous.charts[place])
             )
         self.differential = self.space.join([chart.differential for chart in self.charts])
-        self.hessian_failed = False
 
     @cached_property
     def ascent(self) -> Tensor:
         """The preconditioned gradient."""
         return self.precondition(self.differential)
+
+    def precondition(self, covector: Tensor) -> Tensor:
+        if self.problem.preconditioner is None:
+            return self._inverse_metric(covector)
+        return self.tangent_(self.problem.preconditioner(self.project_covector(covector)))
+
+    def project_covector(self, covector: Tensor) -> Tensor:
+        return self._by_each_chart(covector, "project_covector")
+
+    def tangent_(self, u: Tensor) -> Tensor:
+        return self._by_each_chart(u, "tangent_")
+
+    def _inverse_metric(self, covector: Tensor) -> Tensor:
+        return self._by_each_chart(covector, "precondition") if self.problem.has_metric else covector
+
+    def _by_each_chart(self, u: Tensor, method: str) -> Tensor:
+        pieces = self.space.split(u)
+        for place, chart in enumerate(self.charts):
+            pieces[place] = getattr(chart, method)(pieces[place])
+        return self.space.join(pieces)
+
+    def retract(self, u: Tensor, length: float) -> list[Tensor]:
+        pieces = self.space.split(u)
+        for place, chart in enumerate(self.charts):
+            pieces[place] = chart.retract(pieces[place], length)
+        return pieces
+
+    def exact_hessian(self, u: Tensor) -> Tensor:
+        if self.problem.graph_at is not self.points:  # there is no graph, or the parameters have moved since
+            self.gradients = self.problem.differentiate(
+                self.problem.call(self.points), self.points, twice=True
+            )
+        return self.hessian_for(self.problem.parameters, u)
+
+    def hessian_for(self, leaves: Sequence[Tensor], u: Tensor) -> Tensor:
+        """The Hessian's product, where the graph of `gradients` starts from these leaves."""
+        vectors = self.space.split(u)
+        changes = [chart.ambient(vector) for chart, vector in zip(self.charts, vectors, strict=True)]
+        products = self.problem.euclidean_hessian(self.gradients, changes, leaves)
+        parts = zip(self.charts, vectors, products, strict=True)
+        return self.space.join([chart.hessian(vector, product) for chart, vector, product in parts])
+
+
+class Iterate(Charted):
+    """The points of one problem, with the cost's value and the figures that the solvers branch on."""
+
+    gradient_norm: float
+
+    def __init__(
+        self,
+        problem: "Problem",
+        points: list[Tensor],
+        value: float,
+        gradients: Sequence[Tensor],
+        previous: "Iterate | None" = None,
+    ) -> None:
+        super().__init__(problem, points, gradients, previous)
+        self.value, self.cost = value, value if problem.penalty is None else problem.last_cost
+        self.hessian_failed = False
 
     @cached_property
     def steepness(self) -> float:
@@ -92,32 +146,6 @@ class Iterate:
         """A direction of length one in the preconditioner's metric."""
         return self.tangent_(self.ascent / -self.steepness)
 
-    def precondition(self, covector: Tensor) -> Tensor:
-        if self.problem.preconditioner is None:
-            return self._inverse_metric(covector)
-        return self.tangent_(self.problem.preconditioner(self.project_covector(covector)))
-
-    def project_covector(self, covector: Tensor) -> Tensor:
-        return self._by_each_chart(covector, "project_covector")
-
-    def tangent_(self, u: Tensor) -> Tensor:
-        return self._by_each_chart(u, "tangent_")
-
-    def _inverse_metric(self, covector: Tensor) -> Tensor:
-        return self._by_each_chart(covector, "precondition") if self.problem.has_metric else covector
-
-    def _by_each_chart(self, u: Tensor, method: str) -> Tensor:
-        pieces = self.space.split(u)
-        for place, chart in enumerate(self.charts):
-            pieces[place] = getattr(chart, method)(pieces[place])
-        return self.space.join(pieces)
-
-    def retract(self, u: Tensor, length: float) -> list[Tensor]:
-        pieces = self.space.split(u)
-        for place, chart in enumerate(self.charts):
-            pieces[place] = chart.retract(pieces[place], length)
-        return pieces
-
     def step(self, u: Tensor, length: float) -> "Iterate | None":
         """The iterate at the end of the step length · u, or None where the cost is not finite."""
         if not length < self.problem.longest:
@@ -139,17 +167,6 @@ class Iterate:
             if (end := self.step(u, signed)) is not None:
                 return self.project_covector(end.differential - self.differential) / signed
         return torch.zeros_like(u)
-
-    def exact_hessian(self, u: Tensor) -> Tensor:
-        if self.problem.graph_at is not self.points:  # there is no graph, or the parameters have moved since
-            self.gradients = self.problem.differentiate(
-                self.problem.call(self.points), self.points, twice=True
-            )
-        vectors = self.space.split(u)
-        changes = [chart.ambient(vector) for chart, vector in zip(self.charts, vectors, strict=True)]
-        products = self.problem.euclidean_hessian(self.gradients, changes)
-        parts = zip(self.charts, vectors, products, strict=True)
-        return self.space.join([chart.hessian(vector, product) for chart, vector, product in parts])
 
 
 class Problem:
@@ -243,7 +260,9 @@ class Problem:
             self.best_value, self.best_points = value, points
         return Iterate(self, points, value, self.differentiate(cost, points), previous)
 
-    def euclidean_hessian(self, gradients: Sequence[Tensor], vectors: list[Tensor]) -> list[Tensor]:
+    def euclidean_hessian(
+        self, gradients: Sequence[Tensor], vectors: list[Tensor], leaves: Sequence[Tensor] | None = None
+    ) -> list[Tensor]:
         outputs, weights = [], []
         for variable, gradient, u in zip(self.variables, gradients, vectors, strict=True):
             if gradient.requires_grad:  # a linear cost has a constant gradient, with no graph
@@ -252,7 +271,7 @@ class Problem:
         if not outputs:
             return [torch.zeros_like(u) for u in vectors]
         products = torch.autograd.grad(
-            outputs, self.parameters, weights, retain_graph=True, materialize_grads=True
+            outputs, leaves or self.parameters, weights, retain_graph=True, materialize_grads=True
         )
         return [one.as_point(product) for one, product in zip(self.variables, products, strict=True)]
 

@@ -1,7 +1,10 @@
-"""What `minimize` reports."""
+"""What `minimize` and `minimize_each` report."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
+
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Result:
             It is an estimate from above of the Hessian's lowest eigenvalue. None if there was no search.
         multipliers: under `"equalities"` and `"inequalities"`, the y that makes the gradient of
             f + ⟨y, constraints⟩ vanish, in the form that the constraints have.
+        solution: with `differentiable=True`, a tensor with a graph for each parameter that was trained.
     """
 
     converged: bool
@@ -47,9 +51,32 @@ class Result:
     violation: float = 0.0
     curvature: float | None = None
     multipliers: dict[str, Any] = field(default_factory=dict, repr=False)
+    solution: tuple[Tensor, ...] | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         return (
             f"{self.reason}\nThe cost is {self.value:.10g}, after {self.iterations:,} iterations and "
             f"{self.evaluations:,} evaluations."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class BatchResult:
+    """Where `minimize_each` stopped. Its fields are those of `Result`, and each tensor has the shape (k,)."""
+
+    converged: Tensor
+    value: Tensor
+    gradient_norm: Tensor
+    iterations: Tensor
+    evaluations: int
+    status: tuple[str, ...] = field(repr=False)
+    solution: tuple[Tensor, ...] | None = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        counts = Counter(self.status)
+        converged = counts.pop("converged", 0)
+        others = ", ".join(f'{count:,} as "{status}"' for status, count in counts.most_common())
+        return (
+            f"{converged:,} of {len(self.status):,} problems converged, in {self.evaluations:,} evaluations."
+            + (f" The others ended: {others}." if others else "")
         )

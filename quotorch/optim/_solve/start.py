@@ -1,13 +1,14 @@
 """The first evaluation of a cost. It checks for the usual mistakes, and explains them."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from quotorch.optim._solve.chart import QuotientChart
-from quotorch.optim._solve.problem import Iterate, Problem, norm
+from quotorch.optim._solve.problem import Charted, Iterate, Problem, norm
 
 
 def first_iterate(problem: Problem, points: list[Tensor]) -> Iterate:
@@ -16,7 +17,7 @@ def first_iterate(problem: Problem, points: list[Tensor]) -> Iterate:
         what = "cost" if problem.penalty is None else "cost or a constraint"
         raise ValueError(f"the {what} is {cost.item()} at the start: start from a point where it is finite")
     problem.note_precision(cost.dtype)
-    if problem.has_second_derivatives and _has_custom_function(cost):
+    if problem.has_second_derivatives and any(custom_functions(cost)):
         problem.has_second_derivatives = problem.second_order = False
     start = Iterate(problem, points, cost.item(), problem.differentiate(cost, points, allow_unused=False))
     for variable, gradient in zip(problem.variables, start.euclidean, strict=True):
@@ -59,11 +60,16 @@ def refuse_dependence_on_a_basis(at: Iterate) -> None:
         u, best = at.tangent_(at.space.noise(seed=2)), (at.problem.best_value, at.problem.best_points)
         nearby = at.step(u, 0.1 / (norm(u) or 1.0))
         at.problem.best_value, at.problem.best_points = best
-        if nearby is not None and norm(u) > 1e-3 and (name := _sees_a_basis(nearby)):
-            raise ValueError(f"the cost depends on the basis of {name} and not only on its span: use Stiefel")
+        if nearby is not None and norm(u) > 1e-3:
+            refuse_a_vertical_gradient(nearby)
 
 
-def _sees_a_basis(at: Iterate) -> str | None:
+def refuse_a_vertical_gradient(at: Charted) -> None:
+    if name := _sees_a_basis(at):
+        raise ValueError(f"the cost depends on the basis of {name} and not only on its span: use Stiefel")
+
+
+def _sees_a_basis(at: Charted) -> str | None:
     for variable, chart in zip(at.problem.variables, at.charts, strict=True):
         if hasattr(variable.manifold, "proj_vertical") and not chart.preconditions:
             ignored = variable.manifold.proj_vertical(chart.x, chart.euclidean)
@@ -72,14 +78,13 @@ def _sees_a_basis(at: Iterate) -> str | None:
     return None
 
 
-def _has_custom_function(cost: Tensor) -> bool:
+def custom_functions(cost: Tensor) -> Iterator[Any]:
     """An `autograd.Function` may drop out of a second derivative with no error, as one in NumPy does."""
     nodes: list[Any] = [cost.grad_fn]
     seen: set[Any] = {None}
     while nodes:
         if (node := nodes.pop()) not in seen:
             if isinstance(node, torch.autograd.function.FunctionCtx):
-                return True
+                yield node
             seen.add(node)
             nodes += [parent for parent, _ in node.next_functions]
-    return False

@@ -24,9 +24,12 @@ class Variable(Point):
         self.step: Step | None = None  # chosen once, at the start
         self.size = parameter.numel() * (2 if parameter.is_complex() else 1)
 
-    def start(self) -> Tensor:
-        """The parameter's point, or the nearest one on its manifold."""
-        x = self.as_point(self.parameter.detach().as_subclass(Tensor).clone())
+    def given(self) -> Tensor:
+        return self.as_point(self.parameter.detach().as_subclass(Tensor).clone())
+
+    def start(self, x: Tensor | None = None) -> Tensor:
+        """The point `x`, which by default is the parameter's, or the nearest one on its manifold."""
+        x = self.given() if x is None else x
         if not x.isfinite().all():
             raise ValueError(f"{self.name} holds NaN or infinity: start from a finite point")
         if self.manifold is None:

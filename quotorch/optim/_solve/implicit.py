@@ -1,0 +1,189 @@
+"""Gradients through a minimum, by the implicit function theorem.
+
+At a minimum the Riemannian gradient g(x, θ) is zero, so dx/dθ = −H⁻¹·∂g/∂θ. So the solution is made a function
+of the cost's gradient, whose graph leads to θ, and its backward pass is one solve with the Hessian. Whatever
+needs the cost itself is done at once, as the names that the cost reads may be rebound before that pass.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quotorch._geometry.parameters import manifold_of
+from quotorch._torch.precision import no_autocast
+from quotorch.optim._solve.batch import Batch, Iterates, Rows, all_finite, dots, norms, with_stand_ins
+from quotorch.optim._solve.batch_second_order import Solve, solve
+from quotorch.optim._solve.chart import HorizontalChart
+from quotorch.optim._solve.problem import Problem
+from quotorch.optim._solve.recording import Recorded
+from quotorch.optim._solve.variables import Variable
+
+_FAULTS = {
+    "unsolved": 'the solve did not converge, and ended as "{status}"',
+    "loose": "the solve did not converge closely enough: lower its tolerance, or leave that out",
+    "singular": (
+        "the Hessian is singular as far as {dtype} can tell, so the minimum is not isolated or has no "
+        "derivative. Put a symmetry into the manifold, as Grassmann and Quotient do, or add a regularizer"
+    ),
+    "no Hessian": (
+        "autograd's second derivative of the cost is not finite, or is not the change of its gradient. Look "
+        "for a kink, a repeated eigenvalue, a `.detach()`, a cost that lacks its quotient's symmetry, or one "
+        "so flat that its Hessian is singular"
+    ),
+    "backward": "the backward solve with the Hessian failed: scale the parameters alike, or use float64",
+    "infinite": "the backward solve failed, as the loss's gradient is not finite",
+    "representative": (
+        "the loss depends on which representative stands for {name} on its quotient, and that is arbitrary. "
+        "Compute the loss from the point itself, such as XXᵀ or LRᵀ"
+    ),
+}
+
+
+class Implicit:
+    """What `differentiable=True` adds to a solve. Make it before the solver turns autograd off."""
+
+    def __init__(self, problem: Problem, tolerance: float | None) -> None:
+        self.problem, self.tolerance, self.needs_graph = problem, tolerance, torch.is_grad_enabled()
+
+    def begin(self, starts: list[Tensor]) -> None:
+        self.starts = starts
+        for variable, x in zip(self.problem.variables, starts, strict=True):
+            if self.needs_graph and variable.manifold is not None and _manifold_needs_gradient(variable, x):
+                raise ValueError(
+                    f"the manifold of {variable.name} has tensors of its own that need a gradient, which "
+                    "differentiable=True cannot give: detach them, or move them into the cost"
+                )
+
+    def solution(self, points: list[Tensor], status: Sequence[str]) -> tuple[Tensor, ...]:
+        """The parameters' values at these points, with a graph. It leaves other values in the parameters."""
+        pairs = zip(self.problem.variables, points, strict=True)
+        weights = [one.as_weight(x).to(one.parameter.dtype, copy=True) for one, x in pairs]
+        if not self.needs_graph:
+            return tuple(weights)
+        batch = _as_batch(self.problem, len(status))
+        is_solved = torch.from_numpy(np.array(status) == "converged").to(batch.space.device).unsqueeze(1)
+        at = Recorded(batch, with_stand_ins(batch.space.join(points), is_solved), is_solved)
+        faults = {"unsolved": ~is_solved} | self._faults(at, is_solved)
+        self.problem.forget_parameters()
+        with torch.enable_grad():
+            return _Solution.apply(_Backward(at, faults, status), weights, *at.gradients, *at.leaves)
+
+    def _faults(self, at: Recorded, which: Tensor) -> dict[str, Tensor]:
+        """For each reason why a minimum may have no derivative, the problems that it holds for."""
+        probe = _solve(at, at.space.noise(seed=0), which)
+        is_regular = which & probe.is_solved
+        newton = _solve(at, -at.differential, is_regular).u
+        # The true minimum lies about Newton's step away. If the weakest curvature differs there, it is no
+        # more than the error of a curvature of zero.
+        closer, u = at.step(newton, is_regular), at.scaled(probe.u, 1.0)
+        here, there = (
+            dots(u, at.hessian(u, which)),
+            dots(v := closer.tangent_(u.clone()), closer.hessian(v, is_regular)),
+        )
+        is_singular = (probe.lowest <= probe.rounding) | (is_regular & ~((there - here).abs() <= 0.1 * here))
+        reach = torch.maximum(at.size, norms(at.space.join(self.starts)))
+        return {
+            "loose": (norms(newton) > 1e-3 * reach) & (self.tolerance is not None),
+            "singular": is_singular,
+            "no Hessian": ~_matches_differences(at, which & ~is_singular),
+            "backward": ~probe.is_solved,
+        }
+
+
+class _Backward:
+    def __init__(self, at: Recorded, faults: dict[str, Tensor], status: Sequence[str]) -> None:
+        self.at, self.faults, self.status = at, faults, status
+
+    def __call__(self, of_solution: Sequence[Tensor]) -> list[Tensor]:
+        """The loss's gradient for the cost's gradient, given that for the solution."""
+        at, space = self.at, self.at.space
+        gradient = space.join(space.as_points(of_solution))
+        is_used = (gradient.abs() > 0).any(1, keepdim=True)  # NaN is no use: a mask leaves 0·NaN
+        for fault, which in self.faults.items():
+            self._refuse(which & is_used, fault)
+        self._refuse(~all_finite(gradient) & ~self.faults["unsolved"], "infinite")
+        of_loss = Iterates(at.problem, at.x, at.value, gradient.where(is_used, 0))
+        for variable, which in _vertical_slopes(of_loss):
+            self._refuse(which, "representative", name=variable.name)
+        found = _solve(at, -of_loss.differential, is_used)
+        right = at.project_covector(at.project_covector(of_loss.differential))
+        error = norms(at.project_covector(at.hessian(found.u, is_used) + right))
+        self._refuse(is_used & ~(error <= at.problem.eps**0.25 * norms(right)), "backward")
+        changes = [chart.ambient(u) for chart, u in zip(at.charts, space.split(found.u), strict=True)]
+        return space.weights(space.join(changes))
+
+    def _refuse(self, which: Tensor, fault: str, name: str = "") -> None:
+        if not which.any():
+            return
+        places, dtype = which.flatten().nonzero().flatten().tolist(), self.at.problem.narrowest
+        reason = _FAULTS[fault].format(status=self.status[places[0]], dtype=dtype, name=name)
+        if len(self.status) == 1:
+            raise RuntimeError(f"the solution has no gradient: {reason}")
+        others = f" and {len(places) - 1:,} more" if len(places) > 1 else ""
+        remedy = ". Mask the loss by `result.converged`" if fault == "unsolved" else ""
+        raise RuntimeError(f"the loss uses problem {places[0]}{others}, with no gradient: {reason}{remedy}")
+
+
+class _Solution(torch.autograd.Function):
+    """Its tensors are the cost's gradients, and then their leaves, so that it always has a graph."""
+
+    @staticmethod
+    def forward(ctx: Any, backward: _Backward, weights: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.solve = backward
+        return tuple(weights)
+
+    @staticmethod
+    def backward(ctx: Any, *of_solution: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("a solution has only a first derivative: leave out `create_graph=True`")
+        with no_autocast(of_solution[0].device):
+            return None, None, *ctx.solve(of_solution), *[None] * len(of_solution)
+
+
+def _as_batch(problem: Problem, count: int) -> Batch:
+    """The problem in the quotients' exact geometry. That of `minimize` is a batch of one."""
+    cost, precondition, dtype = problem.cost, problem.preconditioner, problem.space.dtype
+    batch = Batch(lambda: cost().reshape(count), problem.variables, count, HorizontalChart)
+    batch.note_precision(problem.narrowest)
+    if precondition is not None:
+        batch.preconditioner = lambda row: precondition(row[0].to(dtype)).to(row).unsqueeze(0)
+    return batch
+
+
+def _solve(at: Iterates, right: Tensor, which: Tensor) -> Solve:
+    return solve(at, right, which, 10 * at.problem.eps, min(50 * right.shape[1], 20_000))
+
+
+def _matches_differences(at: Iterates, which: Tensor) -> Tensor:
+    """Whether a random product with the Hessian is the change of the gradient, over a step of some length."""
+    u, share = at.random_step(1.0, seed=1), at.problem.eps ** (1 / 3)
+    product = at.project_covector(at.hessian(u, which))
+    for length in (share, 10 * share, share / 30, share / 1000, share / at.size):
+        if not which.any():
+            break
+        ahead, behind = at.step(u * length, which), at.step(-u * length, which)
+        error = norms((ahead.differential - behind.differential) / (2 * length) - product)
+        which = which & ~(error <= 0.01 * norms(product))
+    return ~which
+
+
+def _vertical_slopes(at: Iterates) -> list[tuple[Variable, Tensor]]:
+    """For each variable on a quotient, the problems whose gradient has a slope along a vertical vector."""
+    found, allowed = [], max(1e-6, at.problem.eps**0.5)
+    for one, x, gradient in zip(at.problem.variables, at.points, at.euclidean, strict=True):
+        if hasattr(one.manifold, "proj_vertical"):
+            rows = Rows([one], at.space.count)
+            vertical, covector = rows.join([one.manifold.proj_vertical(x, gradient)]), rows.join([gradient])
+            found.append((one, dots(vertical, covector).abs() > allowed * norms(vertical) * norms(covector)))
+    return found
+
+
+def _manifold_needs_gradient(variable: Variable, x: Tensor) -> bool:
+    manifold: Any = variable.manifold
+    with torch.enable_grad():
+        tensors = [manifold.projx(x.clone()), manifold.proju(x.clone(), x.clone())]
+    tensors += manifold_of(variable.parameter).parameters()  # type: ignore[union-attr]
+    return getattr(manifold, "_drops_a_gradient", False) or any(one.requires_grad for one in tensors)
