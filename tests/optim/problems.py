@@ -12,7 +12,7 @@ each_method = pytest.mark.parametrize("method", ["lbfgs", "cg", "trust-region"])
 
 
 def randn(*shape):
-    return torch.randn(*shape, dtype=torch.float64)
+    return torch.randn(shape, dtype=torch.float64)
 
 
 def symmetric(n):

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from quotorch._geometry.steps import ProjectingStep, inherits
+from quotorch.manifolds._linalg import is_differentiated
 from quotorch.manifolds._oblique import Oblique
 
 
 class UnitVectors(ProjectingStep):
     def __init__(self, manifold: Any, x: Tensor) -> None:
-        self.manifold, self.x = manifold, x
+        super().__init__(manifold, x)
         self.products: Tensor | None = None
 
     def gradient(self, euclidean: Tensor, decay: float = 0.0, *, projected: bool = False) -> Tensor:
@@ -41,5 +42,7 @@ class UnitVectors(ProjectingStep):
         self.products = None
 
     def _dots(self, u: Tensor, v: Tensor) -> Tensor:
+        if is_differentiated(u) or is_differentiated(v):  # autograd refuses `out=`
+            return (u * v).sum(self.manifold.dim, keepdim=True)
         self.products = torch.mul(u, v, out=self.products)
         return self.products.sum(self.manifold.dim, keepdim=True)

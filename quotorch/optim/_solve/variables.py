@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quotorch._geometry.manifold import check_point
 from quotorch._geometry.parameters import label_of, manifold_of
 from quotorch._geometry.point import Point
 from quotorch._geometry.steps import Step, step_at
@@ -42,7 +43,9 @@ class Variable(Point):
             )
         try:
             x = self.on_manifold(x)
-            self.manifold.assert_check_point_on_manifold(x, atol=1e-3, rtol=1e-3)
+            is_on, reason = check_point(self.manifold, x, atol=1e-3, rtol=1e-3)
+            if not is_on:
+                raise ValueError(reason)
         except (ValueError, RuntimeError) as error:
             raise ValueError(f"{self.name} cannot start on its manifold: {error}") from error
         # The check above allows an error as large as float32's rounding. Remove that by a step of length
