@@ -5,7 +5,7 @@ Nothing here branches on one problem's values, or sums over the problems. So a N
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -164,6 +164,15 @@ class Iterates(Charted):
         """These iterates, with the problems `which` taken from `other`."""
         x, value = other.x.where(which, self.x), other.value.where(which, self.value)
         return Iterates(self.problem, x, value, other.gradient.where(which, self.gradient), self)
+
+    def vertical_slopes(self, noise: Tensor | float = 0.0) -> Iterator[tuple[Variable, Tensor]]:
+        """For each variable on a quotient, the problems whose gradient has a slope along a vertical vector."""
+        share = max(1e-6, self.problem.eps**0.5)
+        for one, x, gradient in zip(self.problem.variables, self.points, self.euclidean, strict=True):
+            if hasattr(one.manifold, "proj_vertical"):
+                rows = Rows([one], self.space.count)
+                u, covector = rows.join([one.manifold.proj_vertical(x, gradient)]), rows.join([gradient])
+                yield one, dots(u, covector).abs() > (share * norms(covector) + noise) * norms(u)
 
     def hessian(self, u: Tensor, which: Tensor) -> Tensor:
         """The Hessian's products for the problems `which`: by autograd, or else by differences."""

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from quotorch.optim._solve.batch import Batch, Iterates
 from quotorch.optim._solve.chart import BatchQuotientChart
-from quotorch.optim._solve.start import custom_functions, refuse_a_vertical_gradient
+from quotorch.optim._solve.start import custom_functions, depends_on_a_basis
 from quotorch.optim._solve.variables import Variable
 
 
@@ -26,27 +26,37 @@ def first_iterates(batch: Batch, x: Tensor) -> Iterates:
     batch.has_second_derivatives = not any(custom_functions(costs))
     start = batch.iterates(batch.space.join(points), allow_unused=False)
     _refuse_joint_points(start)
-    refuse_a_vertical_gradient(start.step(start.random_step(0.1, seed=2), start.is_finite))
+    _refuse_dependence_on_a_basis(start)
     return start
+
+
+def _refuse_dependence_on_a_basis(at: Iterates) -> None:
+    """It looks nearby, as the gradient at a solution may be all rounding."""
+    if any(hasattr(one.manifold, "proj_vertical") for one in at.problem.variables):
+        nearby = at.step(at.random_step(0.1, seed=2), at.is_finite)
+        for one, which in nearby.vertical_slopes(100 * nearby.rounding / nearby.size):
+            if not one.chart.preconditions and which.any():
+                raise depends_on_a_basis(one.name)
 
 
 def _refuse_joint_points(at: Iterates) -> None:
     """A step of the odd problems must have no part in the even ones, as it has in the rows of one frame."""
-    is_odd = _bit_of_place(at, 0)
-    u = at.tangent_(at.space.noise(seed=5).where(is_odd, 0)).where(~is_odd, 0)
-    for one, piece in zip(at.problem.variables, at.space.split(u), strict=True):
+    is_odd, space = _bit_of_place(at, 0), at.space
+    steps = zip(space.variables, at.points, space.split(space.noise(seed=5).where(is_odd, 0)), strict=True)
+    tangents = [u if one.manifold is None else one.manifold.proju(x.clone(), u) for one, x, u in steps]
+    for one, piece in zip(space.variables, space.split(space.join(tangents).where(~is_odd, 0)), strict=True):
         if piece.any():
             raise ValueError(
-                f"the manifold of {one.name} ties the entries of its first dimension together, so that cannot "
-                "count the problems: give a batch of points, such as (k, n, p)"
+                f"the manifold of {one.name} ties the entries of its first dimension together, so that "
+                "cannot count the problems: give a batch of points, such as (k, n, p)"
             )
 
 
-def check_independence(at: Iterates, bits: int) -> Tensor:
+def check_independence(at: Iterates) -> Tensor:
     """Refuse a cost that mixes the problems. Return which of them have a cost that is not repeatable.
 
-    Half of the problems move, and the others must keep their costs. The halves follow the lowest `bits` of a
-    problem's place. With all the bits, every pair of problems is parted once.
+    Half of the problems move, and the others must keep their costs. The halves follow each bit of a
+    problem's place in turn, so that every pair of problems is parted once.
     """
 
     def has_changed(x: Tensor) -> Tensor:
@@ -54,20 +64,20 @@ def check_independence(at: Iterates, bits: int) -> Tensor:
 
     before, nearby = at.problem.values(at.x), at.moved(at.random_step(0.1, seed=2), at.is_finite)
     is_noisy, is_mixed = has_changed(at.x), torch.zeros_like(at.is_finite)
-    for bit in range(bits):
+    for bit in range((len(at.x) - 1).bit_length()):
         for stays in (half := _bit_of_place(at, bit), ~half):
             is_mixed |= stays & has_changed(at.x.where(stays, nearby))
     if (is_mixed := is_mixed & ~is_noisy).any():
         raise ValueError(
-            f"the cost mixes the problems: that of problem {is_mixed.int().argmax().item()} changed when only "
-            "others moved. Look for a sum, a mean or a broadcast across the first dimension, or for a batch "
-            "norm or dropout that needs `model.eval()`. Problems that are coupled are one, for `minimize`"
+            f"the cost mixes the problems: that of problem {is_mixed.int().argmax().item()} changed when "
+            "only others moved. Look for a sum, a mean or a broadcast across the first dimension, or for a "
+            "batch norm that needs `model.eval()`. Problems that are coupled are one, for `minimize`"
         )
     return is_noisy
 
 
 def scaled_down(start: Iterates, which: Tensor) -> Tensor:
-    """The points, with smaller factors where those are far too large for the data. See `start.scaled_down`."""
+    """The points, with smaller factors where those are far too large, as in `start.scaled_down`."""
     batch, x = start.problem, start.x
     if not any(one.chart is BatchQuotientChart for one in batch.variables):
         return x

@@ -7,6 +7,7 @@ into vectors. So one solver serves every manifold, and no vector is ever transpo
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import geoopt
@@ -17,6 +18,7 @@ from quotorch._geometry.manifold import EmbeddedManifold, Manifold, QuotientMani
 from quotorch._geometry.steps import FORMULAS, inherits
 from quotorch._torch.precision import widest
 from quotorch.manifolds._positive_definite import PositiveDefinite, kept_definite
+from quotorch.optim._solve.scalars import read
 
 _LONGEST_GEODESIC = 5.0  # a step changes an eigenvalue by e⁵ at most, so that one trial can't lose it
 _RECENT = 0.25  # the last step's weight in the running geometric mean of a cost's curvature
@@ -80,11 +82,16 @@ class ManifoldChart(Chart):
     def project_covector(self, covector: Tensor) -> Tensor:
         """Apply Πᵀ. It differs from Π where the projection is oblique, as on the hyperboloid."""
         try:
-            with torch.enable_grad():
-                u = torch.zeros_like(self.x, requires_grad=True)
-                return torch.autograd.grad(self.tangent_(u.clone()), u, covector)[0]
+            return torch.autograd.grad(*self._projection, covector, retain_graph=True)[0]
         except RuntimeError:  # autograd can't follow `proju`, so it is taken to be orthogonal
             return self.tangent_(covector.clone())
+
+    @cached_property
+    def _projection(self) -> tuple[Tensor, Tensor]:
+        """Πu with its graph, and u."""
+        with torch.enable_grad():
+            u = torch.zeros_like(self.x, requires_grad=True)
+            return self.tangent_(u.clone()), u
 
     def precondition(self, covector: Tensor) -> Tensor:
         return self.step.manifold.egrad2rgrad(self.x.clone(), covector.clone())
@@ -115,10 +122,16 @@ class WhitenedChart(Chart):
     """For positive definite matrices X = LLᵀ, whose metric changes too fast for past steps to stay of use.
 
     Here u stands for LuLᵀ. So the metric is the dot product everywhere (Huang, Absil and Gallivan, 2017).
+    Of all factors L, it takes the one that parallel transport makes of the previous point's. A triangular one
+    would turn the axes at each step, and past steps would then mislead.
     """
 
     def __init__(self, step: Any, x: Tensor, euclidean: Tensor, previous: Any) -> None:
         self.root = torch.linalg.cholesky_ex(x).L
+        if previous is not None:
+            change = torch.linalg.solve_triangular(self.root, previous.root, upper=False)
+            left, _, right = torch.linalg.svd(change.nan_to_num_(0, 0, 0))
+            self.root = self.root @ left @ right
         super().__init__(step, x, self.root.mT @ euclidean @ self.root, previous)
 
     def extent(self) -> Tensor:
@@ -178,10 +191,9 @@ class QuotientChart(Chart):
         return previous.curvature ** (1 - _RECENT) * (latest or previous.curvature) ** _RECENT
 
     def _measured_curvature(self, step: Tensor, change: Tensor) -> float | None:
-        scaled = torch.linalg.vector_norm(
-            self.step.manifold._times_metric(widest(self.x), widest(step))
-        ).item()
-        ratio = torch.linalg.vector_norm(widest(change)).item() / scaled if scaled else 0.0
+        in_metric = self.step.manifold._times_metric(widest(self.x), widest(step))
+        scaled, changed = read([torch.linalg.vector_norm(one) for one in (in_metric, widest(change))])
+        ratio = changed / scaled if scaled else 0.0
         return ratio if 0 < ratio < math.inf else None
 
 
@@ -213,6 +225,13 @@ class HorizontalChart(ManifoldChart):
 
     def __init__(self, step: Any, x: Tensor, euclidean: Tensor, previous: Any) -> None:
         self.step, self.x, self.euclidean, self.differential = step, x, euclidean, euclidean
+
+    def precondition(self, covector: Tensor) -> Tensor:
+        return self._inverse_metric(covector)
+
+    @cached_property
+    def _inverse_metric(self) -> Callable[[Tensor], Tensor]:
+        return self.step.manifold.damped_inverse_metric(self.x, torch.zeros_like(self.x))
 
     def hessian(self, u: Tensor, euclidean_product: Tensor) -> Tensor:
         return euclidean_product

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from quotorch.optim._solve.line_search import Step, search
-from quotorch.optim._solve.problem import Iterate, dot
+from quotorch.optim._solve.problem import Iterate
 
 
 class ConjugateGradients:
@@ -20,10 +20,11 @@ class ConjugateGradients:
 
     def _conjugate_step(self, at: Iterate, last: Step, differential: Tensor) -> Step | None:
         curvature = last.last_slope - last.first_slope
-        weight = dot(at.ascent, at.differential - differential) / curvature if curvature > 0 else 0.0
-        direction = at.tangent_(last.direction * max(weight, 0.0) - at.ascent)
+        change = at.differential - differential
+        weight = (at.ascent @ change).clamp_min(0) / curvature if curvature > 0 else 0.0
+        direction = at.tangent_(last.direction * weight - at.ascent)
         slope = at.slope(direction)
         if not slope < 0:
             return None
         # Guess that the cost falls as much as it last did.
-        return search(at, direction, last.length * last.first_slope / slope, flatness=0.1)
+        return search(at, direction, last.length * last.first_slope / slope, flatness=0.1, slope=slope)

@@ -1,8 +1,8 @@
 """Gradients through a minimum, by the implicit function theorem.
 
-At a minimum the Riemannian gradient g(x, θ) is zero, so dx/dθ = −H⁻¹·∂g/∂θ. So the solution is made a function
-of the cost's gradient, whose graph leads to θ, and its backward pass is one solve with the Hessian. Whatever
-needs the cost itself is done at once, as the names that the cost reads may be rebound before that pass.
+At a minimum the Riemannian gradient g(x, θ) is zero, so dx/dθ = −H⁻¹·∂g/∂θ. So the solution is made a
+function of the cost's gradient, whose graph leads to θ, and its backward pass is one solve with the Hessian.
+Whatever needs the cost itself is done at once, as the names that it reads may be rebound before that pass.
 """
 
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from torch import Tensor
 
 from quotorch._geometry.parameters import manifold_of
 from quotorch._torch.precision import no_autocast
-from quotorch.optim._solve.batch import Batch, Iterates, Rows, all_finite, dots, norms, with_stand_ins
-from quotorch.optim._solve.batch_second_order import Solve, solve
+from quotorch.optim._solve.batch import Batch, Iterates, all_finite, dots, norms, with_stand_ins
+from quotorch.optim._solve.batch_second_order import Solve, size_along, solve
 from quotorch.optim._solve.chart import HorizontalChart
 from quotorch.optim._solve.problem import Problem
 from quotorch.optim._solve.recording import Recorded
@@ -23,7 +23,7 @@ from quotorch.optim._solve.variables import Variable
 
 _FAULTS = {
     "unsolved": 'the solve did not converge, and ended as "{status}"',
-    "loose": "the solve did not converge closely enough: lower its tolerance, or leave that out",
+    "loose": "the solve did not converge closely enough: lower any tolerance, or use float64",
     "singular": (
         "the Hessian is singular as far as {dtype} can tell, so the minimum is not isolated or has no "
         "derivative. Put a symmetry into the manifold, as Grassmann and Quotient do, or add a regularizer"
@@ -45,17 +45,16 @@ _FAULTS = {
 class Implicit:
     """What `differentiable=True` adds to a solve. Make it before the solver turns autograd off."""
 
+    has_gradient: Tensor | bool = True  # for each problem
+
     def __init__(self, problem: Problem, tolerance: float | None) -> None:
         self.problem, self.tolerance, self.needs_graph = problem, tolerance, torch.is_grad_enabled()
 
     def begin(self, starts: list[Tensor]) -> None:
         self.starts = starts
         for variable, x in zip(self.problem.variables, starts, strict=True):
-            if self.needs_graph and variable.manifold is not None and _manifold_needs_gradient(variable, x):
-                raise ValueError(
-                    f"the manifold of {variable.name} has tensors of its own that need a gradient, which "
-                    "differentiable=True cannot give: detach them, or move them into the cost"
-                )
+            if self.needs_graph and variable.manifold is not None:
+                _check_manifold(variable, x)
 
     def solution(self, points: list[Tensor], status: Sequence[str]) -> tuple[Tensor, ...]:
         """The parameters' values at these points, with a graph. It leaves other values in the parameters."""
@@ -66,8 +65,14 @@ class Implicit:
         batch = _as_batch(self.problem, len(status))
         is_solved = torch.from_numpy(np.array(status) == "converged").to(batch.space.device).unsqueeze(1)
         at = Recorded(batch, with_stand_ins(batch.space.join(points), is_solved), is_solved)
-        faults = {"unsolved": ~is_solved} | self._faults(at, is_solved)
+        faults = self._faults(at, is_solved)
+        if (is_doubtful := faults["singular"] | faults["no Hessian"]).any():
+            # Where r is exactly zero, autograd gives `r.abs() ** 2` and `r.norm() ** 2` no curvature.
+            nearby = at.moved(at.random_step(batch.eps ** (2 / 3), seed=3), is_doubtful)
+            faults = self._faults(at := Recorded(batch, nearby, is_solved), is_solved)
+        self.has_gradient = ~torch.cat(list(faults.values()), 1).any(1)
         self.problem.forget_parameters()
+        del batch.cost  # or the graph would hold whatever that refers to, perhaps the solution itself
         with torch.enable_grad():
             return _Solution.apply(_Backward(at, faults, status), weights, *at.gradients, *at.leaves)
 
@@ -78,17 +83,19 @@ class Implicit:
         newton = _solve(at, -at.differential, is_regular).u
         # The true minimum lies about Newton's step away. If the weakest curvature differs there, it is no
         # more than the error of a curvature of zero.
-        closer, u = at.step(newton, is_regular), at.scaled(probe.u, 1.0)
-        here, there = (
-            dots(u, at.hessian(u, which)),
-            dots(v := closer.tangent_(u.clone()), closer.hessian(v, is_regular)),
-        )
+        closer, weak = at.step(newton, is_regular), at.scaled(probe.u, 1.0)
+        carried = closer.tangent_(weak.clone())
+        here, there = dots(weak, at.hessian(weak, which)), dots(carried, closer.hessian(carried, is_regular))
         is_singular = (probe.lowest <= probe.rounding) | (is_regular & ~((there - here).abs() <= 0.1 * here))
-        reach = torch.maximum(at.size, norms(at.space.join(self.starts)))
+        least = 0.01 * torch.maximum(at.size, norms(at.space.join(self.starts)))  # for a solution at zero
+        allowed = max(1e-3, at.problem.eps ** (1 / 3)) * torch.maximum(size_along(at, newton), least)
+        is_checked = which & ~is_singular
         return {
-            "loose": (norms(newton) > 1e-3 * reach) & (self.tolerance is not None),
+            "unsolved": ~which,
+            "loose": (norms(newton) > allowed) & (is_checked | (self.tolerance is not None)),
             "singular": is_singular,
-            "no Hessian": ~_matches_differences(at, which & ~is_singular),
+            "no Hessian": _has_wrong_products(at, is_checked)
+            | _has_wrong_curvature(at, weak, here, is_checked),
             "backward": ~probe.is_solved,
         }
 
@@ -106,7 +113,7 @@ class _Backward:
             self._refuse(which & is_used, fault)
         self._refuse(~all_finite(gradient) & ~self.faults["unsolved"], "infinite")
         of_loss = Iterates(at.problem, at.x, at.value, gradient.where(is_used, 0))
-        for variable, which in _vertical_slopes(of_loss):
+        for variable, which in of_loss.vertical_slopes():
             self._refuse(which, "representative", name=variable.name)
         found = _solve(at, -of_loss.differential, is_used)
         right = at.project_covector(at.project_covector(of_loss.differential))
@@ -124,6 +131,8 @@ class _Backward:
             raise RuntimeError(f"the solution has no gradient: {reason}")
         others = f" and {len(places) - 1:,} more" if len(places) > 1 else ""
         remedy = ". Mask the loss by `result.converged`" if fault == "unsolved" else ""
+        if fault != "unsolved" and self.faults.get(fault, ~which)[places[0]]:
+            remedy = ". To leave such problems out, mask the loss by `result.has_gradient`"
         raise RuntimeError(f"the loss uses problem {places[0]}{others}, with no gradient: {reason}{remedy}")
 
 
@@ -157,33 +166,51 @@ def _solve(at: Iterates, right: Tensor, which: Tensor) -> Solve:
     return solve(at, right, which, 10 * at.problem.eps, min(50 * right.shape[1], 20_000))
 
 
-def _matches_differences(at: Iterates, which: Tensor) -> Tensor:
-    """Whether a random product with the Hessian is the change of the gradient, over a step of some length."""
+def _change_of_gradient(at: Iterates, u: Tensor, length: Tensor | float, which: Tensor) -> Tensor:
+    ahead, behind = at.step(u * length, which), at.step(-u * length, which)
+    return (ahead.differential - behind.differential) / (2 * length)
+
+
+def _has_wrong_products(at: Iterates, which: Tensor) -> Tensor:
+    """Whether some entry of a random product with the Hessian matches differences over no length of step."""
     u, share = at.random_step(1.0, seed=1), at.problem.eps ** (1 / 3)
     product = at.project_covector(at.hessian(u, which))
+    allowed = at.problem.eps**0.25 * product.abs().amax(1, keepdim=True) + 3 * norms(at.differential)
     for length in (share, 10 * share, share / 30, share / 1000, share / at.size):
         if not which.any():
             break
-        ahead, behind = at.step(u * length, which), at.step(-u * length, which)
-        error = norms((ahead.differential - behind.differential) / (2 * length) - product)
-        which = which & ~(error <= 0.01 * norms(product))
-    return ~which
+        error = _change_of_gradient(at, u, length, which) - product
+        which = which & ~(error.abs().amax(1, keepdim=True) <= allowed)
+    return which
 
 
-def _vertical_slopes(at: Iterates) -> list[tuple[Variable, Tensor]]:
-    """For each variable on a quotient, the problems whose gradient has a slope along a vertical vector."""
-    found, allowed = [], max(1e-6, at.problem.eps**0.5)
-    for one, x, gradient in zip(at.problem.variables, at.points, at.euclidean, strict=True):
-        if hasattr(one.manifold, "proj_vertical"):
-            rows = Rows([one], at.space.count)
-            vertical, covector = rows.join([one.manifold.proj_vertical(x, gradient)]), rows.join([gradient])
-            found.append((one, dots(vertical, covector).abs() > allowed * norms(vertical) * norms(covector)))
-    return found
+def _has_wrong_curvature(at: Iterates, u: Tensor, curvature: Tensor, which: Tensor) -> Tensor:
+    """A random product hides a weak direction, where differences are noisy. They count only if they agree."""
+    share, errors = at.problem.eps ** (1 / 3), []
+    for length in (share, 10 * share, share / 10):
+        errors.append(dots(u, _change_of_gradient(at, u, length, which)) - curvature)
+        which = which & (errors[-1].abs() > 0.01 * curvature)
+        which = which & ((errors[-1] - errors[0]).abs() < 0.1 * errors[0].abs())
+        if not which.any():
+            break
+    return which
 
 
-def _manifold_needs_gradient(variable: Variable, x: Tensor) -> bool:
+def _check_manifold(variable: Variable, x: Tensor) -> None:
     manifold: Any = variable.manifold
     with torch.enable_grad():
         tensors = [manifold.projx(x.clone()), manifold.proju(x.clone(), x.clone())]
     tensors += manifold_of(variable.parameter).parameters()  # type: ignore[union-attr]
-    return getattr(manifold, "_drops_a_gradient", False) or any(one.requires_grad for one in tensors)
+    parts = list(manifold.modules())
+    if any(one.requires_grad for one in tensors) or any(
+        getattr(one, "_drops_a_gradient", 0) for one in parts
+    ):
+        raise ValueError(
+            f"the manifold of {variable.name} has tensors of its own that need a gradient, which "
+            "differentiable=True cannot give: detach them, or move them into the cost"
+        )
+    if not hasattr(manifold, "proj_vertical") and any(hasattr(one, "proj_vertical") for one in parts):
+        raise ValueError(
+            f"the manifold of {variable.name} holds a quotient, and differentiable=True cannot tell there "
+            "whether a loss depends on the representative: give that part a parameter of its own"
+        )

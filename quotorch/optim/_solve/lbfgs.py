@@ -14,35 +14,42 @@ import torch
 from torch import Tensor
 
 from quotorch.optim._solve.line_search import Step, search
-from quotorch.optim._solve.problem import Iterate, root_of_dot
+from quotorch.optim._solve.problem import Iterate
+from quotorch.optim._solve.scalars import root_of_dot
 from quotorch.optim._solve.variables import Space
 
 
 class _Rows:
     """The matrix S or Y. Rows not yet written are zero.
 
-    Its products pass through one buffer, whose memory NumPy shares.
+    Its products pass through one buffer, whose memory NumPy shares. That has room for two more numbers, so
+    that one wait for a GPU fetches them too.
     """
 
     def __init__(self, space: Space, count: int) -> None:
         self.matrix = torch.zeros(count, sum(space.sizes), dtype=space.dtype, device=space.device)
         self.rows, self.transposed = self.matrix.unbind(), self.matrix.T
-        self.host = torch.empty(count, dtype=space.dtype, device="cpu")
+        self.host = torch.zeros(count + 2, dtype=space.dtype, device="cpu")
         self.shared = self.host.numpy()
         self.buffer = self.host.to(space.device)
+        self.weights, self.more = self.buffer[:count], self.buffer[count:].unbind()
 
-    def times(self, u: Tensor) -> np.ndarray:
-        torch.mv(self.matrix, u, out=self.buffer)
+    def times(self, u: Tensor, *pairs: tuple[Tensor, Tensor]) -> np.ndarray:
+        """The product with `u`, followed by the dot products of these pairs."""
+        torch.mv(self.matrix, u, out=self.weights)
+        for pair, place in zip(pairs, self.more, strict=False):
+            torch.dot(*pair, out=place)
         if self.buffer is not self.host:
             self.host.copy_(self.buffer)
-        return self.shared.astype(np.float64)
+        return self.shared[: len(self.rows) + len(pairs)].astype(np.float64)
 
     def added_to(self, u: Tensor, weights: np.ndarray, factor: float) -> Tensor:
         """factor · (u + the weighted sum of the rows)."""
-        self.shared[:] = weights
+        self.shared[:-2] = weights
         if self.buffer is not self.host:
-            self.buffer.copy_(self.host)
-        return torch.addmv(u, self.transposed, self.buffer, beta=factor, alpha=factor)
+            # CUDA takes its copy of memory that is not pinned before it returns.
+            self.buffer.copy_(self.host, non_blocking=self.buffer.is_cuda)
+        return torch.addmv(u, self.transposed, self.weights, beta=factor, alpha=factor)
 
 
 class LBFGS:
@@ -91,12 +98,16 @@ class LBFGS:
         self.stored += 1
         torch.mul(step.direction, step.length, out=self.steps.rows[row])
         change = torch.sub(end.differential, start.differential, out=self.changes.rows[row])
-        root = root_of_dot(change, end.precondition(change))
+        of_change = change, end.precondition(change)
+        of_gradient = end.differential, end.inverse_metric(end.differential)
+        products = self.steps.times(end.differential, of_change, of_gradient)
+        root = root_of_dot(*of_change, products[-2])
+        end.gradient_norm = root_of_dot(*of_gradient, products[-1])
         self.scale = curvature / root / root if root > 0 else 0.0
         if not 0 < self.scale < end.problem.longest:
             self._forget()
             return
-        before, self.slopes = self.slopes, self.steps.times(end.differential)
+        before, self.slopes = self.slopes, products[:-2]
         # Dropping the oldest pair removes R's first row and column, and so R⁻¹'s too. The new pair then adds
         # a last column to each. R's is Sy, where y is the new change of the gradient.
         self.inverse[row] = self.inverse[:, row] = 0

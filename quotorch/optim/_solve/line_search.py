@@ -32,7 +32,9 @@ class Step(NamedTuple):
     last_slope: float
 
 
-def search(start: Iterate, direction: Tensor, length: float, *, flatness: float) -> Step | None:
+def search(
+    start: Iterate, direction: Tensor, length: float, *, flatness: float, slope: float | None = None
+) -> Step | None:
     """Find a step along a direction, or return None if no step lowers the cost.
 
     Args:
@@ -40,8 +42,9 @@ def search(start: Iterate, direction: Tensor, length: float, *, flatness: float)
         direction: A tangent vector along which the cost falls.
         length: The first length to try.
         flatness: The share of the first slope that may be left, of either sign, at the step's end.
+        slope: The first slope, if it is known.
     """
-    first = low = _Trial(0.0, start.value, start.slope(direction))
+    first = low = _Trial(0.0, start.value, start.slope(direction) if slope is None else slope)
     if not -math.inf < first.slope < 0:
         return None
     high: _Trial | None = None

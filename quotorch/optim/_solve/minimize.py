@@ -43,7 +43,18 @@ def minimize(
     """Move parameters in place to a local minimum of a cost, each on its own manifold.
 
     If the cost raises an exception, or Ctrl-C is pressed, the parameters are left at the best point so far,
-    and the exception is raised again. `.grad` is neither read nor changed.
+    and the exception is raised again. To have a step shortened instead, return NaN or infinity. `.grad` is
+    neither read nor changed.
+
+    A ValueError refuses a cost that is no real scalar, is not finite at the start, does not depend on one of
+    the parameters, or depends on the basis of a `Grassmann` point. Sharded parameters are refused too.
+
+    `geoopt.Stiefel()` is solved in the Euclidean metric, as its canonical retraction is faulty,
+    `geoopt.Scaled` as the manifold that it wraps, and `geoopt.SymmetricPositiveDefinite` as
+    `PositiveDefinite`. `geoopt.BirkhoffPolytope` is refused: use constraints. On `Quotient` and `FixedRank`,
+    `gradient_norm` is in the damped metric, so it also vanishes at a solution of lower rank. There singular
+    values are held just above rounding, and under the default stop a start that is far too large for the
+    data is first scaled down.
 
     Args:
         cost: A function of no arguments that computes a real scalar tensor from the parameters. It must give
@@ -53,26 +64,37 @@ def minimize(
             point on it.
         method: `"lbfgs"`, `"cg"` (conjugate gradients) or `"trust-region"`, which uses second derivatives.
         preconditioner: A function that is given a vector for each parameter that is trained, and returns as
-            many: about the inverse Hessian's product with them. It must be symmetric and positive definite.
+            many: about the inverse Hessian's product with them. It takes the place of the metric, between
+            two projections, and is refused once a product shows that it is not symmetric positive definite.
         equalities: A function of no arguments that returns a tensor, or a list of them, to be made zero.
         inequalities: The same, for what must be at most zero.
         tolerance: The norm of the Riemannian gradient, and the violation of a constraint, at which the
             problem counts as solved. By default it is solved once the parameters have come to rest, in any
-            units.
-        max_iterations: The most steps to take. The default is 1,000, or 10,000 with constraints.
+            units, and each constraint holds to 1e-8 of its change over a step of a third of their size, or
+            to 100ε.
+        max_iterations: The most steps to take. The default is 1,000, or 10,000 with constraints. Another
+            call goes on from there, though with new multipliers.
         memory: How many past steps L-BFGS keeps. Each takes twice the parameters' memory.
         callback: A function that is called after each step with that step's entry of the history, while the
             parameters hold that step's point. It returns True to stop. Anything that it writes into the
             parameters is undone.
         progress: Show a progress bar on stderr.
         differentiable: Put the solved parameters in the result's `solution`, as tensors whose gradients reach
-            whatever the cost was computed from. Where they would be wrong, the backward pass raises.
+            whatever the cost was computed from. There is one for each parameter that is trained. The
+            backward pass raises a RuntimeError if the solve did not converge, the Hessian is singular or
+            disagrees with differences of gradients, its own solve fails, or the loss depends on a quotient's
+            representative. There are only first derivatives. Refused at once are constraints, a manifold
+            whose own tensors need a gradient, a quotient within a `geoopt.ProductManifold`, a parameter that
+            is a view, and an `autograd.Function` between a parameter and the cost.
 
     Returns:
         A result with `converged`, the cost's `value`, the `gradient_norm`, and the counts of `iterations` and
             `evaluations`. Its `status` tells programs why it stopped, and its `reason` tells people. Its
-            `history` has an entry for the start and for each step. `curvature` estimates the lowest curvature
-            at the end. With constraints, it has their `violation` and `multipliers`.
+            `history` has an entry for the start and for each step, with `iteration`, `value`,
+            `gradient_norm`, `evaluations` and `seconds`. `curvature` is the lowest that was seen at the end,
+            in the metric or that of the preconditioner: an estimate from above of the Hessian's lowest
+            eigenvalue. With constraints, it has their `violation` and `multipliers`, its values are without
+            the penalty, and `gradient_norm` is the Lagrangian's.
     """
     if not callable(cost):
         raise TypeError(f"cost is a {type(cost).__name__}: give a function, such as `lambda: loss(x)`")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quotorch.optim._solve.problem import dot, norm
+from quotorch.optim._solve.scalars import dot, norm
 from quotorch.optim._solve.variables import Space
 
 

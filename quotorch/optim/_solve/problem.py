@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quotorch.optim._solve.chart import Chart
+from quotorch.optim._solve.scalars import dot, norm, norms_of, root_of_dot
 from quotorch.optim._solve.variables import Space, Variable
 
 _ROUNDINGS = 8  # the error of a cost, in units of ε times the size of its terms
@@ -48,7 +49,7 @@ class Charted:
 
     def precondition(self, covector: Tensor) -> Tensor:
         if self.problem.preconditioner is None:
-            return self._inverse_metric(covector)
+            return self.inverse_metric(covector)
         return self.tangent_(self.problem.preconditioner(self.project_covector(covector)))
 
     def project_covector(self, covector: Tensor) -> Tensor:
@@ -57,7 +58,7 @@ class Charted:
     def tangent_(self, u: Tensor) -> Tensor:
         return self._by_each_chart(u, "tangent_")
 
-    def _inverse_metric(self, covector: Tensor) -> Tensor:
+    def inverse_metric(self, covector: Tensor) -> Tensor:
         return self._by_each_chart(covector, "precondition") if self.problem.has_metric else covector
 
     def _by_each_chart(self, u: Tensor, method: str) -> Tensor:
@@ -91,7 +92,7 @@ class Charted:
 class Iterate(Charted):
     """The points of one problem, with the cost's value and the figures that the solvers branch on."""
 
-    gradient_norm: float
+    gradient_norm: float = math.nan
 
     def __init__(
         self,
@@ -112,7 +113,8 @@ class Iterate(Charted):
 
     def measure_gradient(self) -> float:
         """Set `gradient_norm`, which a trial step lacks. It is in the manifolds' own metric."""
-        self.gradient_norm = root_of_dot(self.differential, self._inverse_metric(self.differential))
+        if math.isnan(self.gradient_norm):
+            self.gradient_norm = root_of_dot(self.differential, self.inverse_metric(self.differential))
         return self.gradient_norm
 
     @cached_property
@@ -121,17 +123,17 @@ class Iterate(Charted):
 
         That is large when projection removes nearly all of the Euclidean gradient.
         """
-        euclidean = math.hypot(*(norm(chart.euclidean) for chart in self.charts))
-        return 4 * self.problem.eps * euclidean / (norm(self.differential) or 1.0)
+        projected, *euclidean = norms_of([self.differential, *(chart.euclidean for chart in self.charts)])
+        return 4 * self.problem.eps * math.hypot(*euclidean) / (projected or 1.0)
 
     @cached_property
     def size(self) -> float:
-        return math.hypot(*(norm(chart.extent()) for chart in self.charts))
+        return math.hypot(*norms_of([chart.extent() for chart in self.charts]))
 
     @cached_property
     def rounding(self) -> float:
         """The error of `value`: from rounding the cost, and from rounding the point."""
-        terms = sum(norm(x * gradient) for x, gradient in zip(self.points, self.euclidean, strict=True))
+        terms = sum(norms_of(list(map(torch.mul, self.points, self.euclidean))))
         return _ROUNDINGS * self.problem.eps * (abs(self.value) + terms)
 
     @property
@@ -154,19 +156,24 @@ class Iterate(Charted):
 
     def hessian(self, u: Tensor) -> Tensor:
         """The Hessian's product with a tangent vector, as a covector: by autograd, or else by differences."""
+        return self.hessian_and_curvature(u)[0]
+
+    def hessian_and_curvature(self, u: Tensor) -> tuple[Tensor, float]:
+        """Hu, and u·Hu."""
         if self.problem.has_second_derivatives and not self.hessian_failed:
             try:
                 product = self.exact_hessian(u)
-                if math.isfinite(product.sum().item()):
-                    return product
+                if math.isfinite(curvature := dot(u, product)) or product.isfinite().all():
+                    return product, curvature
                 self.hessian_failed = True  # only here, as at a repeated eigenvalue
             except RuntimeError:
                 self.problem.has_second_derivatives = self.problem.second_order = False
         length = math.sqrt(self.problem.eps) * (self.size or 1.0) / (norm(u) or 1.0)
         for signed in (length, -length):
             if (end := self.step(u, signed)) is not None:
-                return self.project_covector(end.differential - self.differential) / signed
-        return torch.zeros_like(u)
+                product = self.project_covector(end.differential - self.differential) / signed
+                return product, dot(u, product)
+        return torch.zeros_like(u), 0.0
 
 
 class Problem:
@@ -288,27 +295,6 @@ def _no_real_scalar(value: object) -> ValueError:
         )
     remedy = "return its `.real` part or its `.abs()`" if value.is_complex() else "it has no gradient"
     return ValueError(f"the cost has dtype {value.dtype}, and must be a real number: {remedy}")
-
-
-def dot(u: Tensor, v: Tensor) -> float:
-    return torch.dot(u, v).item()
-
-
-def root_of_dot(u: Tensor, v: Tensor) -> float:
-    """√|u·v|, also where the products overflow or underflow."""
-    square = abs(torch.dot(u, v).item())
-    if 1e-30 < square < 1e30:
-        return math.sqrt(square)
-    first, second = (one.abs().max().item() or 1.0 for one in (u, v))
-    return math.sqrt(abs(dot(u / first, v / second))) * math.sqrt(first) * math.sqrt(second)
-
-
-def norm(x: Tensor) -> float:
-    length = torch.linalg.vector_norm(x).item()
-    if 1e-15 < length < 1e15:
-        return length
-    largest = x.abs().max().item() or 1.0
-    return torch.linalg.vector_norm(x / largest).item() * largest
 
 
 def _digits(dtype: torch.dtype) -> float:

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from quotorch.optim._solve.batch import Batch, Iterates
-from quotorch.optim._solve.start import custom_functions
+from quotorch.optim._solve.start import custom_functions, nodes_of
 from quotorch.optim._solve.variables import Variable
 
 
@@ -24,17 +25,21 @@ class Recorded(Iterates):
         points = batch.space.split(x)
         batch.write(points)
         self.leaves = [one.detach().as_subclass(Tensor).clone().requires_grad_() for one in batch.parameters]
-        keep = partial(_copy_to_keep, None if is_solved.all() else is_solved)
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda kept: kept):
-            with contextlib.ExitStack() as stack:
-                for variable, leaf in zip(batch.variables, self.leaves, strict=True):
-                    stack.enter_context(_computed_from(variable, leaf))
-                costs = batch.costs(points)
-                for node in custom_functions(costs):  # only those between a parameter and the cost will run
-                    stack.callback(node.register_prehook(partial(_refuse_function, node.name())).remove)
-                gradients = torch.autograd.grad(
-                    costs.sum(), self.leaves, create_graph=True, materialize_grads=True
-                )
+        saved = _SavedTensors(is_solved)
+        with (
+            torch.enable_grad(),
+            saved_tensors_hooks(saved.pack, saved.unpack),
+            contextlib.ExitStack() as stack,
+        ):
+            for variable, leaf in zip(batch.variables, self.leaves, strict=True):
+                stack.enter_context(_computed_from(variable, leaf))
+            costs = batch.costs(points)
+            saved.keep_nan_for_readers(costs)
+            for node in custom_functions(costs):  # only those between a parameter and the cost will run
+                stack.callback(node.register_prehook(partial(_refuse_function, node.name())).remove)
+            gradients = torch.autograd.grad(
+                costs.sum(), self.leaves, create_graph=True, materialize_grads=True
+            )
         gradient = batch.space.join(batch.space.as_points([one.detach() for one in gradients]))
         super().__init__(batch, x, costs.detach().to(x), gradient.where(is_solved, 0))
         self.gradients = gradients
@@ -51,7 +56,7 @@ def _computed_from(variable: Variable, leaf: Tensor) -> Iterator[None]:
         parameter.detach_()
     except RuntimeError:
         raise ValueError(
-            f"{variable.name} is a view of another tensor, which differentiable=True cannot take: give a clone"
+            f"{variable.name} is a view of another tensor, which differentiable=True cannot take: clone it"
         ) from None
     try:
         parameter.copy_(leaf)
@@ -60,22 +65,38 @@ def _computed_from(variable: Variable, leaf: Tensor) -> Iterator[None]:
         parameter.detach_().requires_grad_()
 
 
-def _copy_to_keep(is_solved: Tensor | None, saved: Tensor) -> Tensor:
+class _SavedTensors:
     """A failed problem gets a gradient of zero, and 0·NaN would spoil what it shares with the others.
 
-    So what is not finite becomes an arbitrary number. Other problems may need their infinities, as in a mask.
+    So in what the graph saves, such a problem's NaN and infinities become an arbitrary number. Solved
+    problems may need theirs: NaN for missing data, and an infinity as a mask or a bound.
     """
-    kept = saved.detach().clone()
-    if (
-        is_solved is None
-        or kept.layout != torch.strided
-        or not (kept.is_floating_point() or kept.is_complex())
-    ):
-        return kept
-    is_bad = kept.isnan()
-    if kept.dim() and len(kept) % len(is_solved) == 0:
-        is_bad |= (kept.isinf().reshape(len(is_solved), -1) & ~is_solved.to(kept.device)).view(kept.shape)
-    return kept.masked_fill_(is_bad, 0.5)
+
+    def __init__(self, is_solved: Tensor) -> None:
+        self.is_solved, self.has_failures, self.keeps_nan = is_solved, not is_solved.all(), False
+
+    def pack(self, saved: Tensor) -> tuple[Tensor, Tensor]:
+        exact = saved.detach().clone()
+        may_spoil = exact.layout == torch.strided and (exact.is_floating_point() or exact.is_complex())
+        return exact, self._made_finite(exact) if self.has_failures and may_spoil else exact
+
+    def unpack(self, packed: tuple[Tensor, Tensor]) -> Tensor:
+        return packed[0] if self.keeps_nan else packed[1]
+
+    def keep_nan_for_readers(self, costs: Tensor) -> None:
+        """`nan_to_num`, `nansum`, `fmax` and their like look for NaN in the backward pass, and spread none."""
+        for node in nodes_of(costs) if self.has_failures else ():
+            if node.name().startswith(("Nan", "Fmax", "Fmin")):
+                node.register_prehook(lambda *_: setattr(self, "keeps_nan", True))
+                node.register_hook(lambda *_: setattr(self, "keeps_nan", False))
+
+    def _made_finite(self, saved: Tensor) -> Tensor:
+        is_bad, is_solved = saved.isnan(), self.is_solved.to(saved.device)
+        if saved.numel() and saved.dim() and len(saved) % len(is_solved) == 0:  # it may run over the problems
+            for sign in (saved.real > 0, saved.real <= 0):
+                is_infinite = saved.isinf() & sign
+                is_bad |= is_infinite & ~(is_infinite.reshape(len(is_solved), -1) & is_solved).any()
+        return saved.masked_fill(is_bad, 0.5)
 
 
 def _refuse_function(name: str, _: Any) -> None:

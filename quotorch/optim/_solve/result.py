@@ -62,7 +62,7 @@ class Result:
 
 @dataclass(frozen=True, eq=False)
 class BatchResult:
-    """Where `minimize_each` stopped. Its fields are those of `Result`, and each tensor has the shape (k,)."""
+    """Where `minimize_each` stopped. Each tensor but those of `solution` has the shape (k,)."""
 
     converged: Tensor
     value: Tensor
@@ -70,6 +70,7 @@ class BatchResult:
     iterations: Tensor
     evaluations: int
     status: tuple[str, ...] = field(repr=False)
+    has_gradient: Tensor = field(repr=False)
     solution: tuple[Tensor, ...] | None = field(default=None, repr=False)
 
     def __str__(self) -> str:

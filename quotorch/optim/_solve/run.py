@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from quotorch.optim._solve.line_search import search
-from quotorch.optim._solve.problem import Iterate, Problem, norm
+from quotorch.optim._solve.problem import Iterate, Problem
 from quotorch.optim._solve.result import Iteration
+from quotorch.optim._solve.scalars import norm
 from quotorch.optim._solve.second_order import lower_neighbour, lowest_curvature, newton_step, size_along
 from quotorch.optim._solve.start import first_iterate, refuse_dependence_on_a_basis, scaled_down
 from quotorch.optim._solve.stopping import Movement, Progress, diagnose

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quotorch.optim._solve.problem import Iterate, dot, norm, root_of_dot
+from quotorch.optim._solve.problem import Iterate
+from quotorch.optim._solve.scalars import dot, norm, root_of_dot
 from quotorch.optim._solve.trust_region import truncated_cg
 
 _LEAST_PRODUCTS = 4
@@ -77,8 +78,8 @@ def _lanczos(at: Iterate) -> Iterator[tuple[Tensor, float, float]]:
     beta = root_of_dot(q, z) * (norm(q) > 1e-3)  # or there is no direction to move in
     while 0 < beta < math.inf:
         q, z = q / beta, z / beta
-        product = at.hessian(z)
-        if not math.isfinite(alpha := dot(z, product)):
+        product, alpha = at.hessian_and_curvature(z)
+        if not math.isfinite(alpha):
             return
         before, q = q, product.sub(q, alpha=alpha).sub_(before, alpha=beta)
         current, z = z, at.tangent_(at.precondition(q).clone())

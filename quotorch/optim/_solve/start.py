@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from quotorch.optim._solve.chart import QuotientChart
-from quotorch.optim._solve.problem import Charted, Iterate, Problem, norm
+from quotorch.optim._solve.problem import Iterate, Problem
+from quotorch.optim._solve.scalars import norm
 
 
 def first_iterate(problem: Problem, points: list[Tensor]) -> Iterate:
@@ -60,16 +61,15 @@ def refuse_dependence_on_a_basis(at: Iterate) -> None:
         u, best = at.tangent_(at.space.noise(seed=2)), (at.problem.best_value, at.problem.best_points)
         nearby = at.step(u, 0.1 / (norm(u) or 1.0))
         at.problem.best_value, at.problem.best_points = best
-        if nearby is not None and norm(u) > 1e-3:
-            refuse_a_vertical_gradient(nearby)
+        if nearby is not None and norm(u) > 1e-3 and (name := _sees_a_basis(nearby)):
+            raise depends_on_a_basis(name)
 
 
-def refuse_a_vertical_gradient(at: Charted) -> None:
-    if name := _sees_a_basis(at):
-        raise ValueError(f"the cost depends on the basis of {name} and not only on its span: use Stiefel")
+def depends_on_a_basis(name: str) -> ValueError:
+    return ValueError(f"the cost depends on the basis of {name} and not only on its span: use Stiefel")
 
 
-def _sees_a_basis(at: Charted) -> str | None:
+def _sees_a_basis(at: Iterate) -> str | None:
     for variable, chart in zip(at.problem.variables, at.charts, strict=True):
         if hasattr(variable.manifold, "proj_vertical") and not chart.preconditions:
             ignored = variable.manifold.proj_vertical(chart.x, chart.euclidean)
@@ -80,11 +80,14 @@ def _sees_a_basis(at: Charted) -> str | None:
 
 def custom_functions(cost: Tensor) -> Iterator[Any]:
     """An `autograd.Function` may drop out of a second derivative with no error, as one in NumPy does."""
+    return (node for node in nodes_of(cost) if isinstance(node, torch.autograd.function.FunctionCtx))
+
+
+def nodes_of(cost: Tensor) -> Iterator[Any]:
     nodes: list[Any] = [cost.grad_fn]
     seen: set[Any] = {None}
     while nodes:
         if (node := nodes.pop()) not in seen:
-            if isinstance(node, torch.autograd.function.FunctionCtx):
-                yield node
+            yield node
             seen.add(node)
             nodes += [parent for parent, _ in node.next_functions]

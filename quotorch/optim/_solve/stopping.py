@@ -2,7 +2,8 @@
 
 import torch
 
-from quotorch.optim._solve.problem import Iterate, norm
+from quotorch.optim._solve.problem import Iterate
+from quotorch.optim._solve.scalars import norm, norms_of
 
 _REASONS = {
     "converged": "Converged: {why}.",
@@ -57,17 +58,18 @@ class Movement:
         self.share, self.steps, self.largest = share, 0, [0.0] * len(start.points)
         self.restart(start)
 
-    def restart(self, at: Iterate) -> None:
-        self.anchors, self.since, self.sizes = at.points, self.steps, list(map(norm, at.points))
+    def restart(self, at: Iterate, sizes: list[float] | None = None) -> None:
+        self.anchors, self.since, self.sizes = at.points, self.steps, sizes or norms_of(at.points)
         self.largest = list(map(max, self.largest, self.sizes))
 
     def has_ended(self, at: Iterate) -> bool:
         self.steps += 1
         if self.steps % 3:  # a look at every step would cost a tenth of a small one
             return False
-        for x, anchor, size, largest in zip(at.points, self.anchors, self.sizes, self.largest, strict=True):
-            if norm(x - anchor) > self.share * max(size, self.share * largest):
-                self.restart(at)
+        count, lengths = len(at.points), norms_of([*map(torch.sub, at.points, self.anchors), *at.points])
+        for moved, size, largest in zip(lengths[:count], self.sizes, self.largest, strict=True):
+            if moved > self.share * max(size, self.share * largest):
+                self.restart(at, lengths[count:])
                 return False
         return self.steps - self.since >= max(3, self.steps / 10)
 

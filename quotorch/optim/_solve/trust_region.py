@@ -9,7 +9,8 @@ import math
 import torch
 from torch import Tensor
 
-from quotorch.optim._solve.problem import Iterate, dot, norm
+from quotorch.optim._solve.problem import Iterate
+from quotorch.optim._solve.scalars import dot, norm
 
 _MOST_REJECTIONS = 30
 _MOST_PRODUCTS = 2000
@@ -61,8 +62,7 @@ def truncated_cg(at: Iterate, radius: float, goal: float, most: int) -> tuple[Te
     u, fall, square = torch.zeros_like(residual), 0.0, 1.0
     uu, ud, dd = 0.0, 0.0, 1.0  # the metric's products of u and the direction, kept by recurrence
     for _ in range(min(2 * len(u), most)):
-        product = at.hessian(direction)
-        curvature = dot(direction, product)
+        product, curvature = at.hessian_and_curvature(direction)
         if not math.isfinite(curvature):
             curvature = 0.0  # no Hessian here: trust the slope alone
         along = square / curvature if curvature > 0 else math.inf
