@@ -8,6 +8,15 @@ from quotorch.optim._psd.minimize_psd import minimize_psd
 from quotorch.optim._rmsprop import RiemannianRMSprop
 from quotorch.optim._sgd import RiemannianSGD
 from quotorch.optim._solve.minimize import minimize
+from quotorch.optim._solve.minimize_each import minimize_each
 
-__all__ = ["RiemannianAdam", "RiemannianRMSprop", "RiemannianSGD", "averaging_fn", "minimize", "minimize_psd"]
+__all__ = [
+    "RiemannianAdam",
+    "RiemannianRMSprop",
+    "RiemannianSGD",
+    "averaging_fn",
+    "minimize",
+    "minimize_each",
+    "minimize_psd",
+]
 publish(__name__)

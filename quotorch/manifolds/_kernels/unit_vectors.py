@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from quotorch._geometry.steps import ProjectingStep, inherits
+from quotorch.manifolds._linalg import is_differentiated
 from quotorch.manifolds._oblique import Oblique
 
 
@@ -41,5 +42,7 @@ class UnitVectors(ProjectingStep):
         self.products = None
 
     def _dots(self, u: Tensor, v: Tensor) -> Tensor:
+        if is_differentiated(u) or is_differentiated(v):  # autograd refuses `out=`
+            return (u * v).sum(self.manifold.dim, keepdim=True)
         self.products = torch.mul(u, v, out=self.products)
         return self.products.sum(self.manifold.dim, keepdim=True)

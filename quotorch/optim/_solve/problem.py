@@ -9,29 +9,26 @@ import torch
 from torch import Tensor
 
 from quotorch.optim._solve.chart import Chart
+from quotorch.optim._solve.scalars import dot, norm, norms_of, root_of_dot
 from quotorch.optim._solve.variables import Space, Variable
 
 _ROUNDINGS = 8  # the error of a cost, in units of ε times the size of its terms
 
 
-class Iterate:
-    """A point for each variable, with the cost and its derivatives there.
+class Charted:
+    """A point for each variable, with its chart and the cost's derivatives there.
 
     Its methods take and return the long vectors that `Space` makes of all variables together.
     """
-
-    gradient_norm: float
 
     def __init__(
         self,
         problem: "Problem",
         points: list[Tensor],
-        value: float,
         gradients: Sequence[Tensor],
-        previous: "Iterate | None" = None,
+        previous: "Charted | None",
     ) -> None:
         self.problem, self.points, self.space = problem, points, problem.space
-        self.value, self.cost = value, value if problem.penalty is None else problem.last_cost
         self.gradients = gradients  # as autograd gave them, with their graph if the problem keeps it
         self.euclidean: list[Tensor] = []
         self.charts: list[Chart] = []
@@ -44,57 +41,15 @@ class Iterate:
                 one.chart(one.step, points[place], gradient, previous and previous.charts[place])
             )
         self.differential = self.space.join([chart.differential for chart in self.charts])
-        self.hessian_failed = False
 
     @cached_property
     def ascent(self) -> Tensor:
         """The preconditioned gradient."""
         return self.precondition(self.differential)
 
-    @cached_property
-    def steepness(self) -> float:
-        """The length of `ascent` in the preconditioner's metric."""
-        return root_of_dot(self.differential, self.ascent)
-
-    def measure_gradient(self) -> float:
-        """Set `gradient_norm`, which a trial step lacks. It is in the manifolds' own metric."""
-        self.gradient_norm = root_of_dot(self.differential, self._inverse_metric(self.differential))
-        return self.gradient_norm
-
-    @cached_property
-    def gradient_rounding(self) -> float:
-        """The share of `differential` that is rounding error.
-
-        That is large when projection removes nearly all of the Euclidean gradient.
-        """
-        euclidean = math.hypot(*(norm(chart.euclidean) for chart in self.charts))
-        return 4 * self.problem.eps * euclidean / (norm(self.differential) or 1.0)
-
-    @cached_property
-    def size(self) -> float:
-        return math.hypot(*(norm(chart.extent()) for chart in self.charts))
-
-    @cached_property
-    def rounding(self) -> float:
-        """The error of `value`: from rounding the cost, and from rounding the point."""
-        terms = sum(norm(x * gradient) for x, gradient in zip(self.points, self.euclidean, strict=True))
-        return _ROUNDINGS * self.problem.eps * (abs(self.value) + terms)
-
-    @property
-    def noise(self) -> float:
-        """The change in cost that solvers put down to rounding."""
-        return max(self.rounding, self.problem.least_noise)
-
-    def slope(self, u: Tensor) -> float:
-        return dot(self.differential, u)
-
-    def steepest_descent(self) -> Tensor:
-        """A direction of length one in the preconditioner's metric."""
-        return self.tangent_(self.ascent / -self.steepness)
-
     def precondition(self, covector: Tensor) -> Tensor:
         if self.problem.preconditioner is None:
-            return self._inverse_metric(covector)
+            return self.inverse_metric(covector)
         return self.tangent_(self.problem.preconditioner(self.project_covector(covector)))
 
     def project_covector(self, covector: Tensor) -> Tensor:
@@ -103,7 +58,7 @@ class Iterate:
     def tangent_(self, u: Tensor) -> Tensor:
         return self._by_each_chart(u, "tangent_")
 
-    def _inverse_metric(self, covector: Tensor) -> Tensor:
+    def inverse_metric(self, covector: Tensor) -> Tensor:
         return self._by_each_chart(covector, "precondition") if self.problem.has_metric else covector
 
     def _by_each_chart(self, u: Tensor, method: str) -> Tensor:
@@ -118,6 +73,81 @@ class Iterate:
             pieces[place] = chart.retract(pieces[place], length)
         return pieces
 
+    def exact_hessian(self, u: Tensor) -> Tensor:
+        if self.problem.graph_at is not self.points:  # there is no graph, or the parameters have moved since
+            self.gradients = self.problem.differentiate(
+                self.problem.call(self.points), self.points, twice=True
+            )
+        return self.hessian_for(self.problem.parameters, u)
+
+    def hessian_for(self, leaves: Sequence[Tensor], u: Tensor) -> Tensor:
+        """The Hessian's product, where the graph of `gradients` starts from these leaves."""
+        vectors = self.space.split(u)
+        changes = [chart.ambient(vector) for chart, vector in zip(self.charts, vectors, strict=True)]
+        products = self.problem.euclidean_hessian(self.gradients, changes, leaves)
+        parts = zip(self.charts, vectors, products, strict=True)
+        return self.space.join([chart.hessian(vector, product) for chart, vector, product in parts])
+
+
+class Iterate(Charted):
+    """The points of one problem, with the cost's value and the figures that the solvers branch on."""
+
+    gradient_norm: float = math.nan
+
+    def __init__(
+        self,
+        problem: "Problem",
+        points: list[Tensor],
+        value: float,
+        gradients: Sequence[Tensor],
+        previous: "Iterate | None" = None,
+    ) -> None:
+        super().__init__(problem, points, gradients, previous)
+        self.value, self.cost = value, value if problem.penalty is None else problem.last_cost
+        self.hessian_failed = False
+
+    @cached_property
+    def steepness(self) -> float:
+        """The length of `ascent` in the preconditioner's metric."""
+        return root_of_dot(self.differential, self.ascent)
+
+    def measure_gradient(self) -> float:
+        """Set `gradient_norm`, which a trial step lacks. It is in the manifolds' own metric."""
+        if math.isnan(self.gradient_norm):
+            self.gradient_norm = root_of_dot(self.differential, self.inverse_metric(self.differential))
+        return self.gradient_norm
+
+    @cached_property
+    def gradient_rounding(self) -> float:
+        """The share of `differential` that is rounding error.
+
+        That is large when projection removes nearly all of the Euclidean gradient.
+        """
+        projected, *euclidean = norms_of([self.differential, *(chart.euclidean for chart in self.charts)])
+        return 4 * self.problem.eps * math.hypot(*euclidean) / (projected or 1.0)
+
+    @cached_property
+    def size(self) -> float:
+        return math.hypot(*norms_of([chart.extent() for chart in self.charts]))
+
+    @cached_property
+    def rounding(self) -> float:
+        """The error of `value`: from rounding the cost, and from rounding the point."""
+        terms = sum(norms_of(list(map(torch.mul, self.points, self.euclidean))))
+        return _ROUNDINGS * self.problem.eps * (abs(self.value) + terms)
+
+    @property
+    def noise(self) -> float:
+        """The change in cost that solvers put down to rounding."""
+        return max(self.rounding, self.problem.least_noise)
+
+    def slope(self, u: Tensor) -> float:
+        return dot(self.differential, u)
+
+    def steepest_descent(self) -> Tensor:
+        """A direction of length one in the preconditioner's metric."""
+        return self.tangent_(self.ascent / -self.steepness)
+
     def step(self, u: Tensor, length: float) -> "Iterate | None":
         """The iterate at the end of the step length · u, or None where the cost is not finite."""
         if not length < self.problem.longest:
@@ -126,30 +156,24 @@ class Iterate:
 
     def hessian(self, u: Tensor) -> Tensor:
         """The Hessian's product with a tangent vector, as a covector: by autograd, or else by differences."""
+        return self.hessian_and_curvature(u)[0]
+
+    def hessian_and_curvature(self, u: Tensor) -> tuple[Tensor, float]:
+        """Hu, and u·Hu."""
         if self.problem.has_second_derivatives and not self.hessian_failed:
             try:
                 product = self.exact_hessian(u)
-                if math.isfinite(product.sum().item()):
-                    return product
+                if math.isfinite(curvature := dot(u, product)) or product.isfinite().all():
+                    return product, curvature
                 self.hessian_failed = True  # only here, as at a repeated eigenvalue
             except RuntimeError:
                 self.problem.has_second_derivatives = self.problem.second_order = False
         length = math.sqrt(self.problem.eps) * (self.size or 1.0) / (norm(u) or 1.0)
         for signed in (length, -length):
             if (end := self.step(u, signed)) is not None:
-                return self.project_covector(end.differential - self.differential) / signed
-        return torch.zeros_like(u)
-
-    def exact_hessian(self, u: Tensor) -> Tensor:
-        if self.problem.graph_at is not self.points:  # there is no graph, or the parameters have moved since
-            self.gradients = self.problem.differentiate(
-                self.problem.call(self.points), self.points, twice=True
-            )
-        vectors = self.space.split(u)
-        changes = [chart.ambient(vector) for chart, vector in zip(self.charts, vectors, strict=True)]
-        products = self.problem.euclidean_hessian(self.gradients, changes)
-        parts = zip(self.charts, vectors, products, strict=True)
-        return self.space.join([chart.hessian(vector, product) for chart, vector, product in parts])
+                product = self.project_covector(end.differential - self.differential) / signed
+                return product, dot(u, product)
+        return torch.zeros_like(u), 0.0
 
 
 class Problem:
@@ -243,7 +267,9 @@ class Problem:
             self.best_value, self.best_points = value, points
         return Iterate(self, points, value, self.differentiate(cost, points), previous)
 
-    def euclidean_hessian(self, gradients: Sequence[Tensor], vectors: list[Tensor]) -> list[Tensor]:
+    def euclidean_hessian(
+        self, gradients: Sequence[Tensor], vectors: list[Tensor], leaves: Sequence[Tensor] | None = None
+    ) -> list[Tensor]:
         outputs, weights = [], []
         for variable, gradient, u in zip(self.variables, gradients, vectors, strict=True):
             if gradient.requires_grad:  # a linear cost has a constant gradient, with no graph
@@ -252,7 +278,7 @@ class Problem:
         if not outputs:
             return [torch.zeros_like(u) for u in vectors]
         products = torch.autograd.grad(
-            outputs, self.parameters, weights, retain_graph=True, materialize_grads=True
+            outputs, leaves or self.parameters, weights, retain_graph=True, materialize_grads=True
         )
         return [one.as_point(product) for one, product in zip(self.variables, products, strict=True)]
 
@@ -269,27 +295,6 @@ def _no_real_scalar(value: object) -> ValueError:
         )
     remedy = "return its `.real` part or its `.abs()`" if value.is_complex() else "it has no gradient"
     return ValueError(f"the cost has dtype {value.dtype}, and must be a real number: {remedy}")
-
-
-def dot(u: Tensor, v: Tensor) -> float:
-    return torch.dot(u, v).item()
-
-
-def root_of_dot(u: Tensor, v: Tensor) -> float:
-    """√|u·v|, also where the products overflow or underflow."""
-    square = abs(torch.dot(u, v).item())
-    if 1e-30 < square < 1e30:
-        return math.sqrt(square)
-    first, second = (one.abs().max().item() or 1.0 for one in (u, v))
-    return math.sqrt(abs(dot(u / first, v / second))) * math.sqrt(first) * math.sqrt(second)
-
-
-def norm(x: Tensor) -> float:
-    length = torch.linalg.vector_norm(x).item()
-    if 1e-15 < length < 1e15:
-        return length
-    largest = x.abs().max().item() or 1.0
-    return torch.linalg.vector_norm(x / largest).item() * largest
 
 
 def _digits(dtype: torch.dtype) -> float:
