@@ -5,9 +5,11 @@ import torch
 
 from benchmarks import (
     any_optimizer,
+    batches,
     clients,
     growth,
     kernels,
+    semidefinite,
     small_problems,
     solvers,
     steps,
@@ -31,6 +33,7 @@ SUITES = {
         ),
         *(any_optimizer.any_optimizer, any_optimizer.sparse_table, any_optimizer.autoencoder),
         *(small_problems.small_problems, solvers.solvers, solvers.iteration, growth.solver_growth),
+        *(batches.batches, batches.unrolling, growth.batch_growth, semidefinite.semidefinite),
         *(steps.plain, steps.resnet, steps.others, growth.growth, waiting.start_up, waiting.backbones),
     )
 }

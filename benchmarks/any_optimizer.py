@@ -1,13 +1,12 @@
 """Constraints under torch's own optimizers, sparse tables, and unit columns. All on one thread."""
 
-import quotorch as qt  # isort: skip (first, as it quiets geoopt's import)
-
 import copy
 
 import geoopt
 import torch
 from torch import nn
 
+import quotorch as qt
 from benchmarks.steps import SIZES, optimizer_of, ours, problem
 from benchmarks.timing import median_seconds, one_thread, print_rows
 

@@ -1,12 +1,11 @@
 """Draw how each solver converges on the three problems: `python -m benchmarks.convergence FILE`."""
 
-import quotorch as qt  # isort: skip (first, as it quiets geoopt's import)
-
 import click
 import geoopt
 import torch
 from matplotlib.figure import Figure
 
+import quotorch as qt
 from benchmarks.solvers import PROBLEMS
 
 _METHODS = {"L-BFGS": "lbfgs", "conjugate gradients": "cg", "trust regions": "trust-region"}

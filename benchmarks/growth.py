@@ -5,12 +5,11 @@ import json
 import subprocess
 import sys
 
-import quotorch as qt  # isort: skip (first, as it quiets geoopt's import)
-
 import geoopt
 import torch
 
-from benchmarks import steps
+import quotorch as qt
+from benchmarks import batches, steps
 from benchmarks.timing import median_seconds, seconds_of
 
 
@@ -68,6 +67,14 @@ CASES = {
         f"minimize, {method}": (functools.partial(_minimize, method), [(20_000, 10), (200_000, 10)])
         for method in ("lbfgs", "cg", "trust-region")
     },
+    "batch of eigenproblems": (batches.eigenproblems_together, [(1000, 10), (10_000, 10), (100_000, 10)]),
+    **{
+        f"batch of rotation fits, {count or 'no'} unrolled steps": (
+            functools.partial(batches.rotation_layer, count),
+            [(64, 30), (4096, 30)],
+        )
+        for count in (0, 30, 100)
+    },
     "triplets": (_triplets, [(819, 128), (8192, 128)]),
     "retrieval": (_retrieval, [(20_000, 128), (200_000, 128), (60_000, 512)]),
 }
@@ -90,7 +97,11 @@ def _measure(name, size):
 
 
 def growth(_):
-    _print_table(name for name in CASES if not name.startswith("minimize"))
+    _print_table(name for name in CASES if not name.startswith(("minimize", "batch")))
+
+
+def batch_growth(_):
+    _print_table(name for name in CASES if name.startswith("batch"))
 
 
 def solver_growth(_):

@@ -1,7 +1,5 @@
 """Three optimizers on a 1-Lipschitz MLP for MNIST, each with five rates to choose from."""
 
-import quotorch as qt  # isort: skip (first, as it quiets geoopt's import)
-
 import statistics
 import time
 
@@ -9,6 +7,8 @@ import click
 import torch
 from torch import nn
 from torchvision.datasets import MNIST
+
+import quotorch as qt
 
 RADIUS, EPOCHS, BATCH = 0.5, 2, 250
 RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)

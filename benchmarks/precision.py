@@ -3,8 +3,6 @@
 DATA holds MNIST as torchvision stores it, and cub100 as folders of class folders.
 """
 
-import quotorch as qt  # isort: skip (first, as it quiets geoopt's import)
-
 import importlib.util
 from pathlib import Path
 
@@ -16,6 +14,7 @@ from scipy.linalg import hadamard
 from torch.nn.functional import cross_entropy, normalize
 from torchvision.datasets import MNIST
 
+import quotorch as qt
 from quotorch._torch.machine import choose_machine
 from quotorch.data import read_samples
 from quotorch.manifolds import _kernels

@@ -26,8 +26,6 @@ another curve, and needs fewer steps here. On 2 cores of a shared AMD EPYC with 
     geoopt's Stiefel()                    90       7.9
 """
 
-import quotorch as qt  # isort: skip (first, as it quiets geoopt's import)
-
 import copy
 import math
 import time
@@ -40,6 +38,8 @@ import torch
 from torch import nn
 from torch.nn.functional import normalize
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import quotorch as qt
 
 MODEL = "distilbert/distilgpt2"
 GROUP = 128  # weights of one output that share a scale

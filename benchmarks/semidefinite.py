@@ -1,6 +1,7 @@
 """`minimize_psd` against CSDP, on one thread and by processor time, and on large graphs. Linux only.
 
     python -m benchmarks.semidefinite compare [FILE.dat-s ...]    # SDPLIB's max-cut, theta and gpp problems
+    python -m benchmarks.semidefinite solve FILE ...              # a pose graph (.g2o), or a matrix (.npy)
     python -m benchmarks.semidefinite large [NODES ...]
 
 CSDP is Debian's `coinor-csdp`. Install `libopenblas0-serial` with it, or it is eight times slower.
@@ -17,14 +18,14 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-import quotorch as qt  # isort: skip (first, as it quiets geoopt's import)
-
 import click
 import numpy as np
 import scipy.sparse
 import torch
+from scipy.spatial.transform import Rotation
 
-from benchmarks.timing import one_thread
+import quotorch as qt
+from benchmarks.timing import median_seconds, one_thread, print_rows
 
 warnings.filterwarnings("ignore", "Sparse")
 
@@ -52,6 +53,24 @@ def read_sdpa(path):
         rows, columns = torch.tensor(i[matrix > 1]), torch.tensor(j[matrix > 1])
         return problem | {"trace": 1, "equalities": lambda L: (L @ L.T)[rows, columns]}
     raise click.ClickException(f"{path} is no max-cut, bisection or theta problem")
+
+
+def read_pose_graph(path):
+    """Rotation averaging, Σ‖RᵢRᵢⱼ − Rⱼ‖², where L stacks the Rᵢᵀ."""
+    lines = path.read_text(encoding="ascii").splitlines()
+    edges = np.array([line.split()[1:10] for line in lines if line.startswith("EDGE_SE3:QUAT")], float)
+    ends, turns = edges[:, :2].astype(int), Rotation.from_quat(edges[:, 5:]).as_matrix()
+    blocks = np.stack([turns.transpose(0, 2, 1), np.broadcast_to(-np.eye(3), turns.shape)], 1)
+    residuals = scipy.sparse.bsr_array((blocks.reshape(-1, 3, 3), ends.ravel(), range(0, ends.size + 1, 2)))
+    whole = (residuals.T @ residuals).tocoo()
+    C = as_csr(whole.row, whole.col, whole.data, whole.shape[0])
+    return {"cost": lambda L: (L * (C @ L)).sum(), "n": len(C), "blocks": 3}
+
+
+def read_correlations(path):
+    """The squared distance to the nearest correlation matrix."""
+    A = torch.from_numpy(np.load(path))
+    return {"cost": lambda L: (L @ L.T - A).square().sum(), "n": len(A), "diagonal": 1}
 
 
 def random_laplacian(nodes):
@@ -106,6 +125,24 @@ def large_row(nodes):
     return f"| {nodes:,} | {result.rank} | {gap:.1e} | {seconds:.1f} | {megabytes:,.0f} |"
 
 
+def semidefinite(device):
+    """The suite for any device: max-cut on a random graph, there and on the CPU."""
+
+    def on(place, nodes):
+        laplacian = random_laplacian(nodes)
+        C = as_csr(laplacian.row, laplacian.col, laplacian.data, nodes).to(place)
+
+        def solve():
+            problem = {"cost": lambda L: -(L * (C @ L)).sum(), "n": nodes, "diagonal": 1}
+            assert qt.optim.minimize_psd(**problem, gap=1e-3, device=place).certified
+
+        return solve
+
+    for nodes in (1000, 20_000):
+        contenders = {f"minimize_psd on {place}": on(place, nodes) for place in (device, "cpu")}
+        print_rows(f"max-cut of {nodes:,} nodes to 1e-3", median_seconds(contenders, rounds=1))
+
+
 @click.group()
 def main():
     pass
@@ -130,6 +167,18 @@ def compare(files, gap, largest):
                 peer = f"{their_seconds:.2f} | {their_gap:.0e} | {their_seconds / seconds:.2g}×"
             row = f"{problem['n']:,} | {-result.value:.7g} | {result.rank} | {seconds:.2f} | {proved:.0e}"
             print(f"| {path.stem} | {row} | {peer} |", flush=True)
+
+
+@main.command()
+@click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+def solve(files):
+    """Certify rotation averaging or the nearest correlation matrix to 1e-6."""
+    print("| problem | n | optimum | rank | rounds | s | gap |\n|---|" + "--:|" * 6)
+    for path in files:
+        problem = read_pose_graph(path) if path.suffix == ".g2o" else read_correlations(path)
+        seconds, proved, result = ours(problem, 1e-6)
+        row = f"{result.value:.7g} | {result.rank} | {result.rounds} | {seconds:.2f} | {proved:.0e}"
+        print(f"| {path.stem} | {problem['n']:,} | {row} |", flush=True)
 
 
 @main.command()

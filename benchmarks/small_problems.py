@@ -1,7 +1,5 @@
 """`minimize` against pymanopt's best solver on eight of its usual problems, with the same torch cost."""
 
-import quotorch as qt  # isort: skip (first, as it quiets geoopt's import)
-
 import contextlib
 import math
 import statistics
@@ -13,6 +11,7 @@ import torch
 from pymanopt import manifolds as peer
 from pymanopt.optimizers import ConjugateGradient, TrustRegions
 
+import quotorch as qt
 from benchmarks.timing import one_thread
 from examples import eigenspace, karcher_mean, packing, procrustes
 

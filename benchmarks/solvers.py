@@ -1,7 +1,5 @@
 """`minimize` against pymanopt: the time until the cost first comes near its least value, in float64."""
 
-import quotorch as qt  # isort: skip (first, as it quiets geoopt's import)
-
 import contextlib
 import statistics
 import time
@@ -14,6 +12,7 @@ import pymanopt
 import torch
 from pymanopt.optimizers import ConjugateGradient, TrustRegions
 
+import quotorch as qt
 from benchmarks.timing import median_seconds, one_thread, print_rows
 
 _LONGEST = 25.0  # seconds, after which a solver is stopped

@@ -1,7 +1,5 @@
 """Optimizer steps."""
 
-import quotorch as qt  # isort: skip (first, as it quiets geoopt's import)
-
 import copy
 import functools
 import importlib.util
@@ -10,6 +8,7 @@ import geoopt
 import geotorch
 import torch
 
+import quotorch as qt
 from benchmarks.timing import median_seconds, print_rows
 from quotorch._torch.devices import has_fast_bfloat16
 

@@ -59,6 +59,7 @@ class HeldWeights:
     def __init__(self, optimizer: Optimizer, signature: list[Any], *, is_eager: bool) -> None:
         self.signature, self.is_eager = signature, is_eager
         self.reference = weakref.ref(self, UNFINISHED.discard)
+        hash(self.reference)  # or it could not be looked up once it is dead
         inner = _inner_optimizers(optimizer)
         delegated = {id(one) for other in inner for group in other.param_groups for one in group["params"]}
         # geoopt's optimizers look for the class ManifoldParameter, which FSDP2 and torch.compile hide.

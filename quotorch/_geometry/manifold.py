@@ -30,6 +30,7 @@ class Manifold(geoopt.Manifold):
 
     @property
     def name(self) -> str:
+        """The name that geoopt's messages use."""
         return type(self).__name__
 
     def random(

@@ -16,7 +16,7 @@ def in_groups(samples: Samples) -> Samples:
     if samples.groups is None:
         if samples.kind != "images":
             raise UserError("--grouped needs an array `groups` in the .npz, with an entry for each row")
-        samples = _grouped_by_folder(samples)
+        samples = grouped_by_folder(samples)
     classes: dict[str, set[str]] = {}
     for group, label in zip(samples.groups or [], samples.labels, strict=True):
         classes.setdefault(group, set()).add(label)
@@ -37,7 +37,7 @@ def in_groups(samples: Samples) -> Samples:
     return samples
 
 
-def _grouped_by_folder(samples: Samples) -> Samples:
+def grouped_by_folder(samples: Samples) -> Samples:
     paths = [label.split("/") for label in samples.labels]
     levels = zip(*paths, strict=False)  # unzipping leaves folders around everything
     wrappers = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))

@@ -30,7 +30,7 @@ class Split:
 
     def to(self, device: torch.device) -> "Split":
         tensors = (self.train, self.train_labels, self.test, self.test_labels)
-        return Split(*(one.to(device) for one in tensors), classes=self.classes)  # type: ignore[misc]
+        return Split(*(one.to(device) for one in tensors), classes=self.classes)  # type: ignore[misc, arg-type]
 
 
 def digits() -> Split:

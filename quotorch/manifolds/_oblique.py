@@ -32,6 +32,7 @@ class Oblique(EmbeddedManifold):
 
     @property
     def has_independent_rows(self) -> bool:  # type: ignore[override]
+        """Whether a step of some rows leaves the others alone, as a sparse gradient needs."""
         return self.dim == -1
 
     @entrywise_in_working_precision

@@ -39,12 +39,13 @@ class Stiefel(Orthonormal):
 
     @property
     def reversible(self) -> bool:  # type: ignore[override]
+        """Whether a step back undoes a step."""
         return self.retraction == "cayley"
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Cayley's curve is a rotation, which turns `v` too. So going back undoes it, as samplers need."""
         y = self.retr(x, u)
-        return y, self._turned(x, u, v) if self.reversible else self.transp(x, y, v)
+        return y, self.transp(x, y, self._turned(x, u, v) if self.reversible else v)
 
     @in_working_precision
     def _turned(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:

@@ -250,7 +250,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         x = _finite_tensor(X)
         self._check_magnitudes(x, None)
         check_classification_targets(y := np.array(y.tolist()) if y.dtype == object else y)
-        classes, codes = np.unique(y, return_inverse=True)
+        classes, places = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(
                 f"y has only one class, {classes.tolist()[0]!r}: a metric is learned from two or more"
@@ -259,7 +259,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
             raise ValueError(
                 "every class in y has one sample: a metric is learned from samples that share a class"
             )
-        codes = in_numeric_order(classes.tolist(), torch.from_numpy(codes).long())
+        codes = in_numeric_order(classes.tolist(), torch.from_numpy(places).long())
         return Search(
             x.to(device),
             codes,

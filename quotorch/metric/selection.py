@@ -157,8 +157,9 @@ class Search:
             if best.pull is not None:
                 best = improved(best, _TEMPERATURE, gain)
                 if len(rows) > 2 * _FIRST_ROWS:
-                    gain = self._comparison(some_rows(self.codes, rows, _SECOND_ROWS, self.seed), record)
-                    for options in _ON_MORE_ROWS if gain else ():
+                    more = some_rows(self.codes, rows, _SECOND_ROWS, self.seed)
+                    gain = self._comparison(more, record) or gain
+                    for options in _ON_MORE_ROWS:
                         best = improved(best, options, gain)
             bar.total = bar.n
         return best, trials

@@ -229,7 +229,7 @@ def warn_if_off_manifold(module: Module, state: dict[str, Any], prefix: str, *_:
 
 
 def warn_if_loaded_off(name: str, saved: Tensor, manifold: WeightManifold) -> None:
-    vars(manifold).pop("loaded_off", None)
+    manifold.__dict__.pop("loaded_off", None)
     if (reason := why_off(saved, manifold)) is not None:
         manifold.loaded_off = True
         warnings.warn(

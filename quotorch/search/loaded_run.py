@@ -1,5 +1,6 @@
 """A run that is open for work: its model on a machine, and users' data read and embedded as it needs."""
 
+import contextlib
 import functools
 import os
 import warnings
@@ -16,6 +17,7 @@ from quotorch._torch.machine import check_precision, choose_machine
 from quotorch._util.errors import UserError
 from quotorch.data import Samples, read_samples
 from quotorch.data.frames import column_names
+from quotorch.data.groups import grouped_by_folder
 from quotorch.data.labels import AS_WRITTEN, marks_among, refuse_twins
 from quotorch.data.memory import samples_in_order
 from quotorch.data.reading import TABLE_SUFFIXES
@@ -149,6 +151,10 @@ class LoadedRun:
             )
         if split in ("train", "test") and (isinstance(read, Items) or "split" not in read.notes):
             raise UserError(f"{path or 'the data'} is not divided into train and test: drop --split")
+        is_folder = path is not None and path.is_dir() and labels is None
+        if is_folder and isinstance(read, Samples) and self.description.settings.get("grouped"):
+            with contextlib.suppress(UserError):  # folders of classes alone are read as they are
+                read = grouped_by_folder(read)
         return read
 
     def read_queries(self, query: Data) -> Samples | Items:

@@ -1,6 +1,5 @@
 """Scoring a trained model on labelled data, beside the features that it started from."""
 
-import contextlib
 import dataclasses
 import warnings
 from collections import Counter
@@ -19,7 +18,6 @@ from quotorch._util.files import check_replaceable
 from quotorch._util.magnitudes import unit_length
 from quotorch._util.progress import Bar
 from quotorch.data import Samples
-from quotorch.data.groups import in_groups
 from quotorch.data.notes import in_role
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._retrieval import QueryScores, as_they_are, baseline
@@ -80,7 +78,7 @@ def evaluate(
     groups = _groups(asked, known or asked)
     task = QueryGallery.of(
         asked.items,
-        known and known.items,
+        None if known is None else known.items,
         groups,
         by_file=loaded.model.backbone is not None,
         rounding=loaded.rounding,
@@ -108,10 +106,10 @@ def evaluate(
                     scale(features), None if references is None else scale(references), largest_k
                 )
             )
-            result["untrained"] = table_of(untrained, scale(features))
+            result["untrained"] = before = table_of(untrained, scale(features))
             result["gain"] = _gain(task, trained, untrained, seen)
             if scale is as_they_are:
-                result["unscaled_map_at_r"] = result["untrained"]["map_at_r"]
+                result["unscaled_map_at_r"] = before["map_at_r"]
     result |= {"worst_classes": task.worst_classes(trained, untrained), "confusions": task.confusions()}
     if page is not None:
         from quotorch.search.pages import write_evaluation
@@ -202,9 +200,6 @@ def _trained_on(loaded: LoadedRun, samples: Samples | None) -> Tensor | None:
         seen = torch.isin(samples.digests(), digests)
     else:  # a run that stored none knows its data only as a whole
         readings = [samples, dataclasses.replace(samples, groups=None)]
-        if description.settings.get("grouped"):
-            with contextlib.suppress(UserError):
-                readings.append(in_groups(samples))
         if description.data_fingerprint not in {one.paired().fingerprint() for one in readings}:
             return None
         seen = torch.ones(len(samples), dtype=torch.bool)

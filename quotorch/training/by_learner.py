@@ -50,17 +50,17 @@ def train_by_learner(task: Task, watch: Watch) -> Outcome:
         embeddings = task.embed(holdout.validation)
         loss = {} if projection.loss is None else {"loss": projection.loss}
         history.append({"epoch": len(history), **loss, **task.score(embeddings, holdout.validation)})
+    judged = recipe
+    if s.refit:
+        projection, recipe, trials = search.fit_all(recipe, trials)
     known = holdout
     if holdout.kind == "classes":  # `classify` meets new samples of known classes, so hold out some of those
         part = dataclasses.replace(search, unseen_classes=False).split(torch.arange(len(task.codes)), 0.2)
         if part is not None and not part.by_classes:
             known = Holdout("samples", part.fitted, part.scored)
-            _make_head(task, search.fit(part.fitted, recipe, "calibrating"))
+    if known is not holdout or recipe != judged:  # the gap holds only for the recipe that it is measured with
+        _make_head(task, search.fit(known.training, recipe, "calibrating"))
     gap = measure_gap(task, known, task.embed)
-    if s.refit:
-        # The gap was measured with or without the constant, and holds only for a head that is alike.
-        alike = dataclasses.replace(search, normalize=recipe.normalize)
-        projection, recipe, trials = alike.fit_all(recipe, trials)
     _make_head(task, projection)
     summary = summarize(
         task,

@@ -164,10 +164,11 @@ def train_run(
             run.record(Description.of(task.model, task.settings.as_dict(), fingerprint, plan.samples))
 
         machine.on_first(record)
-        outcome = (
-            train_by_steps(task, run, watch) if plan.settings.stepwise else train_by_learner(task, watch)
-        )
-        machine.on_first(record)  # again, as the learner chooses whether the head has a constant coordinate
+        if plan.settings.stepwise:
+            outcome = train_by_steps(task, run, watch)
+        else:
+            outcome = train_by_learner(task, watch)
+            machine.on_first(record)  # the learner has chosen whether the head has a constant coordinate
         machine.on_first(lambda: _save(task, outcome, run))
         return outcome.summary
 

@@ -37,7 +37,10 @@ class TestEveryManifold:
         y, moved = manifold.retr_transp(x, step, vector)
         manifold.assert_check_vector_on_tangent(y, moved)
         close(y, manifold.retr(x, step))
-        close(moved, manifold.transp(x, y, vector))
+        if manifold.reversible:
+            close(manifold.inner(y, moved), manifold.inner(x, vector))
+        else:
+            close(moved, manifold.transp(x, y, vector))
         close(manifold.retr(x, 0 * step), x)
 
     @for_all_shapes

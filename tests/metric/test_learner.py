@@ -171,17 +171,11 @@ def test_copies_of_noise_do_not_help(noise):
 
 
 def spoken(seed):
-    """Each of 30 speakers says each of 5 words in a way of their own, 4 times."""
-    random, rows = np.random.default_rng(seed), np.arange(600)
-    words, speakers = rows // 4 % 5, rows // 20
-    ways = (
-        0.6 * np.random.default_rng(99).normal(size=(5, 12))[words] + random.normal(size=(150, 12))[rows // 4]
-    )
-    return (
-        np.hstack([ways + 0.2 * random.normal(size=(600, 12)), random.normal(size=(600, 20))]),
-        words,
-        speakers,
-    )
+    """Each of 30 speakers says each of 5 words in a way of their own, 10 times."""
+    random, rows = np.random.default_rng(seed), np.arange(1500)
+    words, speakers = rows // 10 % 5, rows // 50
+    meanings, ways = 0.6 * np.random.default_rng(99).normal(size=(5, 12)), random.normal(size=(150, 12))
+    return meanings[words] + ways[rows // 10] + 0.6 * random.normal(size=(1500, 12)), words, speakers
 
 
 def test_with_groups_the_scores_foretell_those_of_new_speakers():
@@ -213,14 +207,14 @@ def test_large_data_tries_the_solver_again_on_more_rows(monkeypatch):
     monkeypatch.setattr(selection, "_ROWS_OF_ALL_FOLDS", 1)
     random, y = np.random.default_rng(0), np.arange(3200) % 2
     X = random.normal(size=(3200, 4))
-    X[:, 0] = 0.2 * X[:, 0] + y * random.choice([-1, 1], 3200)  # the classes share their mean
-    learner = quick(1, max_iterations=8).fit(X @ np.linalg.qr(random.normal(size=(4, 4)))[0], y)
+    X[:, 0] = 0.2 * X[:, 0] + 2 * y * random.choice([-1, 1], 3200)  # the classes share their mean
+    learner = quick(3, normalize=False, max_iterations=8).fit(X, y)
     first = learner.trials_[0]["rows"]
     again = [trial for trial in learner.trials_ if trial["rows"] > first]
     assert again[0]["rows"] == pytest.approx(2560, abs=5)
     assert {trial["pull"] for trial in again} == {0.03, 0.1, 1}
     assert any(trial.items() >= learner.settings_.items() for trial in again)
-    assert learner.scores_["after"]["recall_at_1"] > 0.9
+    assert learner.scores_["after"]["map_at_r"] > learner.scores_["before"]["map_at_r"] + 0.05
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

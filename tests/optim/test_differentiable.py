@@ -84,7 +84,9 @@ def test_a_nearest_point_has_the_gradient_of_its_formula(solved, manifold, shape
 
 
 @each_solver
-@pytest.mark.parametrize("manifold", [*(Quotient(metric=name) for name in METRICS), FixedRank(rows=5)], ids=str)
+@pytest.mark.parametrize(
+    "manifold", [*(Quotient(metric=name) for name in METRICS), FixedRank(rows=5)], ids=str
+)
 def test_a_low_rank_approximation_has_the_gradient_of_svd(solved, manifold):
     data, is_square = randn(2, 5, 4).requires_grad_(), isinstance(manifold, Quotient)
     target, x = data @ data.mT if is_square else data, point(manifold, 2, 5 if is_square else 9, 2)
@@ -167,7 +169,10 @@ def test_what_is_kept_does_not_grow_with_the_iterations():
             nodes += [one for one, _ in node.next_functions if one is not None and one not in nodes]
         return result.iterations, len(nodes)
 
-    scales, target = torch.logspace(0, 2, 100_000).double(), randn(100_000).requires_grad_()  # 80 GB of Hessian
+    scales, target = (
+        torch.logspace(0, 2, 100_000).double(),
+        randn(100_000).requires_grad_(),
+    )  # 80 GB of Hessian
     (few, small), (many, large) = graph_size(target.detach().clone()), graph_size(randn(100_000))
     assert (few + 30 < many, small) == (True, large)
 
@@ -259,7 +264,9 @@ def test_what_would_be_wrong_is_refused(solved):
         with pytest.raises(RuntimeError, match=message):
             loss(solved(cost, params).solution[0]).backward()
     with pytest.raises(RuntimeError, match="only a first derivative"):
-        torch.autograd.grad(solved(lambda: distances(x, target), x).solution[0].sum(), target, create_graph=True)
+        torch.autograd.grad(
+            solved(lambda: distances(x, target), x).solution[0].sum(), target, create_graph=True
+        )
 
 
 class Ball(EmbeddedManifold):

@@ -91,7 +91,7 @@ def test_it_equals_the_exact_step_with_nothing_that_a_gpu_does_badly(
 @pytest.mark.parametrize(("manifold", "shape"), CASES)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_runs_on_tensors_that_have_no_values_to_read(manifold, shape, name, monkeypatch):
-    monkeypatch.setattr(type(manifold), "check_point_on_manifold", lambda *_: True)
+    monkeypatch.setattr(type(manifold), "check_point_on_manifold", lambda *_, **__: (True, None))
     with Traced() as trace:
         point, _ = started(manifold, torch.empty(shape, device="meta"), name, torch.empty(shape))
     assert point._version > 0

@@ -162,7 +162,7 @@ def test_bad_form(server, request_, cause):
 
 def test_what_an_upload_decodes_to_stays_out_of_the_server(server):
     process = psutil.Process(server.process.pid)
-    assert "--dim" in refused(server, server.post(FEATURES, dim=7), 422)
+    assert "--dim" in refused(server, server.post(FEATURES, dim=8), 422)
     assert not any("torch" in Path(one.path).name for one in process.memory_maps())
     # 4 GB of text, in a file that states 100 kB.
     places = pyarrow.array(np.zeros(40 * 1000, np.int32))
@@ -174,7 +174,7 @@ def test_what_an_upload_decodes_to_stays_out_of_the_server(server):
     pyarrow.parquet.write_table(table, file, store_schema=False)
     assert "MB of memory" in refused(server, server.post(file.getvalue()), 413)
     assert process.memory_info().rss < 200e6
-    assert "--dim" in refused(server, server.post(FEATURES, dim=7), 422)
+    assert "--dim" in refused(server, server.post(FEATURES, dim=8), 422)
 
 
 def test_an_upload_of_unstated_length_is_cut_off(server):

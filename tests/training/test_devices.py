@@ -123,7 +123,7 @@ def test_an_index_in_another_precision_than_its_run_is_known_again(features, mon
 
     def rounding_as_a_deep_network(self, x):
         return view(self, x) * (
-            1 if self.precision == torch.float32 else 1 + 0.004 * x.new_ones(64).cumsum(0).sin()
+            1 if self.precision == torch.float32 else 1 + 0.015 * x.new_ones(64).cumsum(0).sin()
         )
 
     monkeypatch.setattr(Backbone, "view", rounding_as_a_deep_network)

@@ -2,13 +2,15 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
+import quotorch as qt
 from quotorch.data import Samples
 from quotorch.data.groups import in_groups
 from quotorch.samplers._ready_groups import ReadyGroupsSampler
 from quotorch.training.plan import _held_out
 from quotorch.training.settings import Settings
-from tests.data_sets import refusal, report_of
+from tests.data_sets import picture, refusal, report_of
 
 
 def uneven_cells():
@@ -37,7 +39,7 @@ def test_holding_out_leaves_every_class_in_every_group(seed):
         Samples(labels, labels, groups=groups),
         Settings.of({"method": "batch", "validation": 0.5, "seed": seed}),
     )
-    holdout = _held_out(settings.for_method(), samples, samples.codes())
+    holdout = _held_out(settings.for_method(), samples, samples.codes(), torch.arange(len(labels)))
     assert len(holdout.validation) >= 12
     assert len({(groups[row], labels[row]) for row in holdout.training}) == 24
 
@@ -57,3 +59,18 @@ def test_training_on_the_groups_of_an_npz(features, tmp_path):
     assert report_of("train", tmp_path / "groups.npz", *options)["helped"]
     settings = json.loads((tmp_path / "run/run.json").read_text())["settings"]
     assert (settings["consistency"], settings["samples_per_class"]) == (0.01, 5)
+
+
+def test_a_grouped_run_reads_the_classes_of_grouped_folders(tmp_path):
+    for row in range(32):
+        (folder := tmp_path / f"shops/g{row % 2}/c{row // 8}").mkdir(parents=True, exist_ok=True)
+        picture(row, 0).save(folder / f"{row}.png")
+    place, run = {"workers": 0, "progress": False}, tmp_path / "run"
+    net = {"backbone": "convnet", "image_size": 16, "dim": 8, "epochs": 1, "validation": 0}
+    qt.train(tmp_path / "shops", run, grouped=True, **net, **place)
+    with pytest.warns(UserWarning, match="32 of the 32 samples"):
+        scores = qt.search.evaluate(run, tmp_path / "shops", clustering=False, **place)
+    assert scores["classes"] == 4
+    for data in ("shops", "shops/g0"):
+        (found,) = qt.search.Index(run, tmp_path / data, **place).search([tmp_path / "shops/g0/c0/0.png"])
+        assert found["matches"][0]["label"] == "c0"

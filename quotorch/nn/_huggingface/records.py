@@ -61,8 +61,8 @@ def entry_of(match: Match, *, folded: bool = False, state: State = None) -> Json
         "arrangement": layout.arrangement(),
     }
     if match.leaf == "weight" and (scale := scale_of(layer)) is not None:
-        scale = (state or {}).get(match.name.removesuffix("weight") + "scale", scale)
-        entry |= {"scale": whole(scale.detach()).tolist(), "folded": folded}
+        saved = (state or {}).get(match.name.removesuffix("weight") + "scale", scale)
+        entry |= {"scale": whole(saved.detach()).tolist(), "folded": folded}
     return entry
 
 

@@ -1,7 +1,7 @@
 """Linear equalities h = 0, by the method of multipliers: one update after each round.
 
-`minimize` can enforce equalities itself, but it then meets them fully at every rank, and starts its multipliers
-anew each time. Here the rank, the accuracy and the multipliers improve together.
+`minimize` can enforce equalities itself, but it then meets them fully at every rank, and starts its
+multipliers anew each time. Here the rank, the accuracy and the multipliers improve together.
 """
 
 import math

@@ -38,8 +38,9 @@ def minimize_psd(
 ) -> PSDResult:
     """Find the global minimum of a convex cost over positive semidefinite matrices X = LLᵀ, and prove it.
 
-    It works on a thin factor L, and chooses its width. With one of `diagonal`, `blocks` and `trace`, the proof
-    is a lower bound on the cost. Without, it is that the dual matrix S has S ⪰ 0 and SL = 0, to a tolerance.
+    It works on a thin factor L, and chooses its width. With one of `diagonal`, `blocks` and `trace`, the
+    proof is a lower bound on the cost. Without, it is that the dual matrix S has S ⪰ 0 and SL = 0, to a
+    tolerance. Above 1,200 rows the proof is probabilistic, and an optimum of zero has an absolute floor.
 
     Args:
         cost: A function of L, of n rows and any width, that gives a real scalar tensor. It must be a smooth,
@@ -84,8 +85,8 @@ def minimize_psd(
             rounds = Rounds(objective, U, gap, most, max_iterations)
         except RuntimeError as error:
             raise ValueError(
-                f"the cost or the equalities failed: {error}\nThey must take an L of {n} rows and any width, in "
-                f"{dtype} on {like.device}: convert your data, or give `dtype` and `device`"
+                f"the cost or the equalities failed: {error}\nThey must take an L of {n} rows and any "
+                f"width, in {dtype} on {like.device}: convert your data, or give `dtype` and `device`"
             ) from error
         try:
             return _solve(rounds, callback, progress=progress, is_warm=start is not None)

@@ -27,7 +27,8 @@ class PSDResult:
         bound: a number that the cost of no feasible matrix is under. It is −∞ if the trace is not given.
         certified: whether X is proved to be a global minimum, within the gap.
         status: why it stopped, for programs: `"certified"`, `"iterations"`, `"rank"`, `"precision"`,
-            `"stalled"`, `"unbounded"`, `"infeasible"`, `"callback"` or `"interrupted"`. Until then, `"running"`.
+            `"stalled"`, `"unbounded"`, `"infeasible"`, `"callback"` or `"interrupted"`. Until then, it is
+            `"running"`.
         reason: the same for people, with what a certificate rests on, or else what to try next.
         violation: the largest absolute value among the `equalities`, or 0.
         iterations: the solver's steps, in all rounds.
@@ -52,6 +53,6 @@ class PSDResult:
     def __str__(self) -> str:
         violation = f" The equalities hold to {self.violation:.2g}." if self.violation else ""
         return (
-            f"{self.reason}\nThe cost is {self.value:.10g} and the bound {self.bound:.10g}, at rank {self.rank}, "
-            f"after {self.iterations:,} iterations.{violation}"
+            f"{self.reason}\nThe cost is {self.value:.10g} and the bound {self.bound:.10g}, at rank "
+            f"{self.rank}, after {self.iterations:,} iterations.{violation}"
         )

@@ -113,4 +113,6 @@ class Rounds:
         self.idle += {"iterations": 0, "callback": 1}.get(stop, 3)
         if self.idle < _PATIENCE:
             return "running"
+        if self.U.norm() > 1 / torch.finfo(self.U.dtype).eps:  # a slow fall, such as a logarithm's
+            return "unbounded"
         return "rank" if needs_rank else "stalled" if stop in ("stalled", "non-finite") else "precision"

@@ -1,8 +1,8 @@
 """A lower bound on the lowest eigenvalue of a symmetric operator S, and directions in which S is negative.
 
 For large n it comes from Lanczos's method. A Ritz value is no such bound, as it lies above its eigenvalue.
-But let the start be a random unit vector, with the component γ along the lowest eigenvector, and let p₀, p₁, …
-be the method's orthonormal polynomials. If the lowest eigenvalue is under σ, and every Ritz value is above σ,
+But let the start be a random unit vector, with the component γ along the lowest eigenvector, and let the pⱼ
+be the method's orthonormal polynomials. If the lowest eigenvalue is under σ, and all Ritz values are above σ,
 then γ²·Σ pⱼ(σ)² ≤ 1. So once that sum is huge, either σ is a bound or γ is improbably small, however the
 eigenvalues cluster (after van Dorsselaer, Hochstenbach and van der Vorst, 2000).
 """

@@ -15,8 +15,8 @@ def spot_check(function: Function, A: Tensor, B: Tensor, domain: Domain, *, name
     terms = (at_first.norm() * A.norm() + at_second.norm() * B.norm()).item()
     if not math.isfinite(first + second + terms):
         raise ValueError(
-            f"{name} or its gradient is not finite at a factor of {B.shape[1]} columns: it must be smooth, and "
-            "finite at low rank too. For a term like log det X, give a `start` with n columns"
+            f"{name} or its gradient is not finite at a factor of {B.shape[1]} columns: it must be smooth, "
+            "and finite at low rank too. For a term like log det X, give a `start` with n columns"
         )
     eps = torch.finfo(function(A).dtype).eps
     eps = max(eps, torch.finfo(A.dtype).eps)

@@ -166,7 +166,7 @@ class Iterates(Charted):
         return Iterates(self.problem, x, value, other.gradient.where(which, self.gradient), self)
 
     def vertical_slopes(self, noise: Tensor | float = 0.0) -> Iterator[tuple[Variable, Tensor]]:
-        """For each variable on a quotient, the problems whose gradient has a slope along a vertical vector."""
+        """For each variable on a quotient, the problems whose cost has a slope along a vertical vector."""
         share = max(1e-6, self.problem.eps**0.5)
         for one, x, gradient in zip(self.problem.variables, self.points, self.euclidean, strict=True):
             if hasattr(one.manifold, "proj_vertical"):

@@ -82,8 +82,8 @@ class Implicit:
         is_regular = which & probe.is_solved
         newton = _solve(at, -at.differential, is_regular).u
         # The true minimum lies about Newton's step away. If the weakest curvature differs there, it is no
-        # more than the error of a curvature of zero.
-        closer, weak = at.step(newton, is_regular), at.scaled(probe.u, 1.0)
+        # more than the error of a curvature of zero. A whole step might end where autograd sees none.
+        closer, weak = at.step(0.9 * newton, is_regular), at.scaled(probe.u, 1.0)
         carried = closer.tangent_(weak.clone())
         here, there = dots(weak, at.hessian(weak, which)), dots(carried, closer.hessian(carried, is_regular))
         is_singular = (probe.lowest <= probe.rounding) | (is_regular & ~((there - here).abs() <= 0.1 * here))

@@ -84,7 +84,7 @@ class _SavedTensors:
         return packed[0] if self.keeps_nan else packed[1]
 
     def keep_nan_for_readers(self, costs: Tensor) -> None:
-        """`nan_to_num`, `nansum`, `fmax` and their like look for NaN in the backward pass, and spread none."""
+        """`nan_to_num`, `nansum`, `fmax` and the like look for NaN in the backward pass, and spread none."""
         for node in nodes_of(costs) if self.has_failures else ():
             if node.name().startswith(("Nan", "Fmax", "Fmin")):
                 node.register_prehook(lambda *_: setattr(self, "keeps_nan", True))
