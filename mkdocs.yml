@@ -33,10 +33,10 @@ plugins:
             filters: ["!^_", "!^extra_repr$"]
 # docs/site.py makes index.md, changelog.md and contributing.md from the files at the top, and adds the reference.
 nav:
-  - Home: index.md
-  - Train and search: [learner.md, training.md, searching.md, data.md, service.md, demos.md]
-  - The library: [choosing.md, solving.md, gallery.md, own-manifold.md, models.md, hugging-face.md, quantization.md, compatibility.md, geometry.md, verification.md, losses.md]
-  - Published methods: [two-stream.md, few-shot.md, graph-consistency.md]
-  - Evidence: [results.md, benchmarks.md]
-  - Changelog: changelog.md
-  - Contributing: contributing.md
+  - Start: index.md
+  - Solve a problem: [solving.md, semidefinite.md, batches.md, gallery.md, migrating.md]
+  - Constrain a model: [models.md, choosing.md, hugging-face.md, compatibility.md, quantization.md]
+  - Search better: [learner.md, pairs.md, training.md, data.md, searching.md, service.md, losses.md]
+  - The geometry: geometry.md
+  - Extending: [own-manifold.md, verification.md, contributing.md]
+  - Appendix: [results.md, benchmarks.md, demos.md, two-stream.md, few-shot.md, graph-consistency.md, changelog.md]
