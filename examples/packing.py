@@ -4,7 +4,7 @@ import quotorch as qt
 import geoopt
 import torch
 from matplotlib.figure import Figure
-from scipy.spatial import ConvexHull
+from matplotlib.patches import Circle
 
 
 def problem(charges=24):
@@ -23,10 +23,9 @@ if __name__ == "__main__":
     assert abs(result.value - 223.347074) < 1e-6  # the least energy that is known
 
     points, figure = X.detach().numpy(), Figure(figsize=(3, 3))
-    axes = figure.add_axes((0, 0, 1, 1), projection="3d")
-    axes.plot_trisurf(
-        *points.T, triangles=ConvexHull(points).simplices, color="lightsteelblue", edgecolor="k"
-    )
-    axes.set_box_aspect((1, 1, 1), zoom=1.4)
-    axes.set_axis_off()
+    axes = figure.add_axes((0, 0, 1, 1), aspect="equal", frameon=False, xticks=[], yticks=[])
+    axes.add_patch(Circle((0, 0), 1, color="aliceblue"))
+    for a, b in (torch.cdist(X, X) < 0.9).triu(1).nonzero().tolist():  # the neighbours
+        axes.plot(*points[[a, b], :2].T, color="C0", alpha=0.55 + 0.45 * points[[a, b], 2].mean())
+    axes.scatter(*points[:, :2].T, s=50 + 35 * points[:, 2], color="C0", alpha=0.6 + 0.4 * points[:, 2])
     figure.savefig("packing.png")

@@ -9,7 +9,7 @@ from benchmarks.reproduce.protocol import outcome
 from benchmarks.reproduce.studies import STUDIES
 from benchmarks.reproduce.verdicts import Interval, verdict
 
-PAGES = ("README.md", "docs/results.md", "benchmarks/reproduce/README.md")
+PAGES = ("docs/results.md", "benchmarks/reproduce/README.md")
 _PLACE = re.compile(r"(<!-- ([\w-]+) -->\n).*?(<!-- end -->)", re.S)
 
 
