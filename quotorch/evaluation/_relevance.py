@@ -15,6 +15,7 @@ from quotorch.evaluation._nearest import ExactSearch
 from quotorch.evaluation._retrieval import as_they_are
 
 _DOCUMENTS_AT_ONCE = 2**16
+_NEARLY_ALL = 0.8
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class RankingScores:
 def ranking(queries: Embeddings, documents: Embeddings, pairs: Any = None, *, k: int = 10) -> RankingScores:
     """Score how well each query finds its relevant documents among all the documents.
 
-    The distance is Euclidean, so for the cosine give rows of length one. Ties count against the query.
+    The distance is Euclidean, so for the cosine give rows of length one. Ties count against the query, so
+    list each document once. If nearly all the queries are rows of the corpus, as when the records of one
+    table match each other, none finds itself.
 
     Args:
         queries: A tensor or array of shape (n, width).
@@ -50,6 +53,9 @@ def ranking(queries: Embeddings, documents: Embeddings, pairs: Any = None, *, k:
         nDCG, MRR and recall at k.
     """
     check_count("k", k)
+    columns = [list(one.columns) for one in (queries, documents) if hasattr(one, "columns")]
+    if columns and columns[0] != columns[-1] and set(columns[0]) == set(columns[-1]):
+        raise ValueError("the queries have the documents' columns in another order: put them in one order")
     with cpu_by_default():
         asked = checked_embeddings(queries, None, "queries")
         known = checked_embeddings(documents, None, "documents").to(asked.device)
@@ -72,6 +78,7 @@ def checked_pairs(pairs: Any, queries: torch.Size, documents: torch.Size) -> Ten
             )
         return torch.arange(queries[0])[:, None].repeat(1, 2)
     rows = np.asarray(pairs.cpu() if isinstance(pairs, Tensor) else pairs)
+    rows = np.array(rows.tolist()) if rows.dtype == object else rows  # as pandas gives for its Int64
     if rows.ndim != 2 or rows.shape[1] != 2 or not len(rows) or rows.dtype.kind not in "iu":
         raise ValueError(
             f"pairs is {rows.dtype} of shape {rows.shape}: give integers of shape (m, 2), the row of a query "
@@ -107,9 +114,14 @@ def score_pairs(
     magnitudes = (counts / k).log10().ceil().clamp_min(0)
     for magnitude in magnitudes.unique():
         some = (magnitudes == magnitude).nonzero()[:, 0]
-        depth = k + int(counts[some].max())
+        depth = k + 1 + int(counts[some].max())
         distances, rows = _nearest(embed(queries[asked[some]]), documents, depth, embed)
-        found, order = torch.isin(some[:, None] * len(documents) + rows, relevant).sort(stable=True)
+        found = torch.isin(some[:, None] * len(documents) + rows, relevant)
+        is_own = (documents[rows[:, 0]] == queries[asked[some]]).all(1).cpu() & ~found[:, 0]
+        is_own &= (distances[:, 1:2] > distances[:, :1]).any(1)  # among equal documents, none is the query
+        if is_own.double().mean() > _NEARLY_ALL:
+            distances[is_own, 0] = torch.inf
+        found, order = found.sort(stable=True)
         hits[some] = found.gather(1, distances.gather(1, order).argsort(stable=True))[:, :k].double()
     ranks = torch.arange(1, k + 1, dtype=torch.float64)
     discounts = 1 / (ranks + 1).log2()

@@ -221,6 +221,9 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         """
         check_is_fitted(self, "components_")
         narrowed = len(self.components_) < len(self.mean_)
+        narrowed &= (
+            self.n_components is not None or "n_components" not in self.settings_
+        )  # or it was searched
         return report_of(self.settings_, self.held_out_, self.scores_, self.gain_, narrowed=narrowed)
 
     def __sklearn_tags__(self) -> Any:

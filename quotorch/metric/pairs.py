@@ -8,12 +8,13 @@ from torch import Tensor
 
 from quotorch._torch.precision import widest
 from quotorch.evaluation._relevance import distinct_pairs
-from quotorch.metric.copies import copies_in, first_equal, joined, links_within
+from quotorch.metric.copies import copies_in, first_alike, joined, links_within
 from quotorch.metric.projection import Projection
 from quotorch.metric.whitening import Whitening, column_scale, column_statistics
 
 FOLDS = 5
 _LEAST_GROUPS = 2 * FOLDS
+_MOST_IN_A_GROUP = 5  # queries, on average. With more, as in an FAQ, new queries ask for known documents.
 _MOST_DOCUMENTS = 20_000  # that stand for the corpus
 _ROWS_AT_ONCE = 4096
 
@@ -40,9 +41,9 @@ class Pairs:
     """
 
     def __init__(self, queries: Tensor, documents: Tensor, rows: Tensor, seed: int) -> None:
-        kept, places = first_equal(documents).unique(return_inverse=True)
+        kept, places = first_alike(documents).unique(return_inverse=True)
         self.queries, self.documents = queries, documents if len(kept) == len(documents) else documents[kept]
-        self.rows = distinct_pairs(torch.stack([first_equal(queries)[rows[:, 0]], places[rows[:, 1]]], 1))
+        self.rows = distinct_pairs(torch.stack([first_alike(queries)[rows[:, 0]], places[rows[:, 1]]], 1))
         random = torch.Generator().manual_seed(seed)
         self.sample = torch.randperm(len(kept), generator=random)[:_MOST_DOCUMENTS]
         self.groups = self._groups()
@@ -68,14 +69,15 @@ class Pairs:
         return Projection(mean, (widest(mapping) / scale[:, None]).T, recipe.normalize)
 
     def _groups(self) -> Tensor:
-        """Near copies belong together. So do queries that share a document, unless that joins most."""
+        """Near copies belong together. So do queries that share a document, unless that joins many."""
         asked, queries = self.rows[:, 0].unique(return_inverse=True)
         found, documents = self.rows[:, 1].unique(return_inverse=True)
         copies = copies_in(self.queries[asked], torch.zeros_like(asked))[queries]
         shared = copies_in(self.documents[found], torch.zeros_like(found))[documents]
         linked = joined(len(self.rows), torch.cat([links_within(copies), links_within(shared)]))
         sizes = linked.unique(return_counts=True)[1]
-        can_divide = len(sizes) >= _LEAST_GROUPS and 2 * sizes.max() <= len(linked)
+        least = max(_LEAST_GROUPS, len(copies.unique()) / _MOST_IN_A_GROUP)
+        can_divide = len(sizes) >= least and 2 * sizes.max() <= len(linked)
         return (linked if can_divide else copies).unique(return_inverse=True)[1]
 
     def _moment_of_differences(self, mask: Tensor) -> tuple[Tensor, float]:

@@ -19,12 +19,17 @@ def report_of(
     chosen = "Settings: " + ", ".join(f"{name}={value}" for name, value in settings.items())
     unchanged = "The features are returned as they are" + ", scaled to length one" * settings["normalize"]
     if scores is None or gain is None:
-        lines = ["There was too little data to hold any out, so it is unknown whether this helps."]
+        lines = [
+            "There was too little data, or too few groups, to hold any out, so it is unknown whether this "
+            "helps."
+        ]
         return "\n".join([*lines, f"{unchanged}." if settings["shrinkage"] is None else chosen])
     (name, key), (other_name, other) = _OF_PAIRS if held_out == "queries" else _OF_CLASSES
     before, after, (low, high) = scores["before"], scores["after"], gain
     if settings["shrinkage"] is None:
         lines = [f"It did not help: no map gained. {unchanged}, with an {name} of {after[key]:.1%}."]
+        if after[key] < before[key]:
+            lines.append(f"Without the `normalize` that you gave, it is {before[key]:.1%}.")
     else:
         verdict = "It helped" if low > 0 else "It did not help" if high < 0 else "It did not clearly help"
         lines = [
@@ -38,6 +43,7 @@ def report_of(
     elif low <= 0:
         wider = "a larger n_components, " * narrowed
         lines.append(
-            f"Try {wider}more labelled data or features from a stronger model, and check the labels."
+            f"Try {wider}more labelled data or groups, or features from a stronger model, "
+            "and check the labels."
         )
     return "\n".join(lines)

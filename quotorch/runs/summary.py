@@ -86,7 +86,7 @@ def _remedies(summary: Summary, ahead: bool) -> list[str]:
     """`ahead` is whether the trained model scored best, though perhaps by luck."""
     if summary.scores["untrained"][summary.criterion] > _NEARLY_PERFECT:
         return ["nothing, as the untrained features are already nearly perfect here"]
-    more = "more classes" if summary.held_out == "classes" else "more samples of each class"
+    more = "more classes" if summary.held_out == "classes" else "more samples or groups in each class"
     remedies = [f"{more}, or a larger --validation, to tell a gain from luck" if ahead else more]
     if summary.dim < summary.features:
         remedies.append(f"a larger --dim than {summary.dim}")

@@ -135,7 +135,8 @@ class QueryGallery:
             said = f"{len(lost):,} queries are not scored, as their class is not in the gallery: {names}"
         if len(lost) == len(self.codes):
             raise UserError(
-                f"no query has a reference of its own class, so there is nothing to retrieve: {names}"
+                f"no query has a reference of its own class outside its own group, so there is nothing to "
+                f"retrieve: {names}"
             )
         if len(lost):
             warnings.warn(said, stacklevel=1)

@@ -76,6 +76,11 @@ def evaluate(
     asked, known = _read(loaded, queries, gallery, split, labels, gallery_labels)
     seen = _trained_on(loaded, asked.samples)
     groups = _groups(asked, known or asked)
+    if (column := loaded.description.settings.get("group_column")) and not any(groups):
+        message = (
+            f"the data has no column {column!r}, so the scores count what a query finds of its own group"
+        )
+        warnings.warn(message, stacklevel=1)
     task = QueryGallery.of(
         asked.items,
         None if known is None else known.items,

@@ -61,8 +61,23 @@ def test_the_verdict_searches_the_whole_corpus(fitted, monkeypatch):
 
 def test_a_passage_that_is_listed_with_each_question_is_one_document(fitted):
     queries, documents, pairs = matches(0)
-    learner = qt.MetricLearner().fit_pairs(queries, np.vstack([documents[pairs[:, 1]], documents[150:]]))
-    assert learner.scores_ == fitted.scores_
+    listed = np.vstack([documents[pairs[:, 1]], documents[150:]])
+    for rounding in (0, 1e-6):
+        learner = qt.MetricLearner().fit_pairs(queries, listed + rounding * np.random.randn(*listed.shape))
+        assert learner.scores_ == fitted.scores_
+
+
+def test_an_faq_is_judged_on_new_questions_about_its_answers():
+    queries, documents, pairs = map(torch.tensor, matches(0))
+    folds = Pairs(queries, documents, pairs // torch.tensor([1, 10]), 0).folds
+    assert all(len(one.unique()) > 2 for one in folds.view(15, 20))
+
+
+def test_a_record_does_not_find_itself_in_its_own_table():
+    records = np.random.default_rng(0).normal(size=(100, 16))
+    table, pairs = np.vstack([records, records + 0.01]), np.arange(200).reshape(2, 100).T
+    assert qt.evaluation.ranking(table, table, pairs.astype(object), k=1).ndcg == 1
+    assert qt.MetricLearner().fit_pairs(table, table, pairs).scores_["before"]["ndcg"] == 1
 
 
 def test_queries_that_share_a_document_are_held_out_together_unless_that_joins_most():

@@ -292,3 +292,36 @@ def test_constraints_are_refused(kind):
     x = zeros(3)
     with pytest.raises(ValueError, match=f"cannot follow {kind}"):
         minimize(lambda: x @ x, x, differentiable=True, **{kind: lambda: 1 - x})
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        lambda w, t: w / t,
+        lambda w, t: (w * t).log(),
+        lambda w, t: (t - 0.5) ** (w / 3),
+        lambda w, t: w * t / (w * t).norm(dim=1, keepdim=True),
+    ],
+)
+def test_a_pole_in_a_masked_problem_spoils_no_gradient(target):
+    w, t, x = (1 + torch.rand(3).double()).requires_grad_(), torch.tensor([[1.0], [0], [2]]), zeros(3, 3)
+    result = solved_each(lambda: distances(x, target(w, t)), x)
+    same_gradients(result.solution[0][result.has_gradient], target(w, t[::2]), w)
+
+
+def test_the_values_of_a_batch_have_a_gradient_too():
+    t, x = torch.tensor([2.0, 3, math.nan], dtype=torch.float64, requires_grad=True), zeros(3)
+    result = solved_each(lambda: (x - t) ** 2 + x**2, x)
+    same_gradients((result.value + result.solution[0])[:2], t[:2] ** 2 / 2 + t[:2] / 2, t)
+    with pytest.raises(RuntimeError, match=r"problem 2.*did not converge"):
+        result.value.sum().backward()
+
+
+def test_the_mask_leaves_out_what_the_backward_solve_would_fail_on(dtype):
+    digits = torch.linspace(1, 14 if dtype == torch.float64 else 7, 60).outer(torch.linspace(0, 1, 8))
+    basis, t = torch.linalg.qr(randn(60, 8, 8)).Q, torch.randn(60, 8, 1, dtype=dtype, requires_grad=True)
+    hessians, x = (basis * 10 ** -digits[:, None] @ basis.mT).to(dtype), zeros(60, 8, 1, dtype=dtype)
+    result = solved_each(lambda: traces(x - t, hessians), x)
+    result.solution[0][result.has_gradient].sum().backward()
+    assert result.has_gradient[:20].all()
+    close(t.grad[result.has_gradient], torch.ones_like(t)[result.has_gradient], 0.01)

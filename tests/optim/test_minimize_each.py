@@ -16,7 +16,7 @@ from quotorch.manifolds import (
     SpecialOrthogonal,
     Stiefel,
 )
-from quotorch.optim import minimize_each
+from quotorch.optim import minimize, minimize_each
 from tests.helpers import METRICS, close
 from tests.optim.problems import point, randn
 from tests.optim.test_minimize_converged import Circle, CircleInNumPy
@@ -222,3 +222,17 @@ def test_an_exception_leaves_the_best_points_so_far():
     with pytest.raises(StopIteration):
         minimize_each(lambda: traces(x, matrices) + 0 * next(calls), x)
     assert (traces(x, matrices) < before).all()
+
+
+def test_a_far_target_on_a_curved_manifold_is_reached(dtype):
+    scales = torch.logspace(0, 12 if dtype == torch.float64 else 5, 6, dtype=dtype)[:, None, None]
+    target = scales * torch.tensor([1, 2, 3]).diag()
+    x = geoopt.ManifoldParameter(torch.eye(3).to(scales).repeat(6, 1, 1), manifold=PositiveDefinite())
+    assert minimize_each(lambda: distances(x, target), x).converged.all()
+    close(x / scales, target / scales, 1e-4)
+
+
+@pytest.mark.parametrize(("solve", "reduced"), [(minimize_each, torch.clone), (minimize, torch.sum)])
+def test_the_end_of_the_floats_is_no_minimum(solve, reduced):
+    x = geoopt.ManifoldParameter(1e34 * torch.eye(2)[None], manifold=PositiveDefinite())
+    assert not solve(lambda: -reduced(x.logdet()), x, max_iterations=30).converged

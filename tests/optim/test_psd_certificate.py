@@ -109,3 +109,19 @@ def test_lanczos_bounds_the_lowest_eigenvalue_however_early_it_stops(monkeypatch
     assert found.bound <= lowest
     if steps == 3000 and dtype == torch.float64:
         assert found.bound >= min(4 * lowest, -1e-6)
+
+
+@pytest.mark.parametrize("units", [1e2, 1e3, 1e4])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_row_in_other_units_excuses_no_error(units, seed):
+    A = torch.from_numpy(np.random.default_rng(seed).standard_normal((5, 5)))
+    A, scales = A + A.T, torch.tensor([units, 1, 1, 1, 1], dtype=torch.float64)
+    result = qt.optim.minimize_psd(lambda L: (scales[:, None] * L @ L.T * scales - A).square().sum(), 5)
+    optimum = torch.linalg.eigvalsh(A).clamp_max(0).square().sum().item()
+    assert result.certified or units > 100
+    assert not result.certified or result.value == pytest.approx(optimum, rel=1e-5)
+
+
+def test_a_steep_cost_is_not_taken_for_zero():
+    result = qt.optim.minimize_psd(lambda L: (L @ L.T - 100 * torch.eye(20)).cosh().sum(), 20, diagonal=100)
+    assert (result.certified, result.value) == (True, pytest.approx(400))

@@ -2,13 +2,14 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from quotorch.optim._psd.dual import Dual
 from quotorch.optim._psd.objective import Objective, value_and_gradient
 from quotorch.optim._psd.spectrum import FAILURE_PROBABILITY, Spectrum
 
-_FLOOR = 1e-12  # of the cost's scale: a value under that counts as zero
+_FLOOR = 1e-12  # of the cost's scale: the gap that is allowed where the value is zero but for rounding
 _NOT_ZERO = 1e-200
 
 
@@ -25,11 +26,10 @@ class Certificate:
 
     def __init__(self, objective: Objective, U: Tensor, gap: float, count: int) -> None:
         self.dual = dual = Dual(objective.lagrangian, U, objective.domain)
-        self.value, self.scale = objective.cost(U).item(), cost_scale(objective, U) if dual.trace else 0.0
-        self.is_strict, self.is_zero = (
-            objective.domain.trace is not None,
-            abs(self.value) <= _FLOOR * self.scale,
-        )
+        self.value, self.scale = objective.cost(U).item(), _local_scale(objective, U)
+        self.is_strict = objective.domain.trace is not None
+        of_the_point = (1000 * torch.finfo(U.dtype).eps) ** 2 * self.scale
+        self.is_zero = abs(self.value) <= min(100 * dual.rounding + of_the_point, _FLOOR * self.scale)
         self.allowed = _FLOOR * self.scale if self.is_zero else gap * abs(self.value)
         self.tolerance = max(self._eigenvalue_tolerance(gap), _NOT_ZERO)
         negative = -max(self.tolerance, 3 * dual.residual / (dual.trace or 1.0))
@@ -42,6 +42,20 @@ class Certificate:
         self.excess = max(self.error, self.slack) / (self.allowed or _NOT_ZERO)
         if not self.is_strict:
             self.excess = max(self.excess, -lowest.bound / self.tolerance)
+            if self.excess <= 1 and (better := self._refutations(objective, U, count)).numel():
+                self.directions, self.excess = better, 2.0
+
+    def _refutations(self, objective: Objective, U: Tensor, count: int) -> Tensor:
+        """The directions along which the cost still falls by more than the gap.
+
+        An eigenvalue that is small beside G and the trace may matter, if X's rows are in different units.
+        """
+        noise = 100 * torch.finfo(U.dtype).eps * self.dual.norm * math.sqrt(len(U))
+        _, values, vectors = self.dual.lowest(count, wanted=-self.tolerance, negative=-noise)
+        fall, value = max(self.allowed, self.dual.rounding, _NOT_ZERO), objective.penalized(U)
+        columns = (vectors * (2 * fall / -values).sqrt())[:, values < -noise]
+        falls = [value - objective.penalized(torch.cat([U, one[:, None]], 1)) > fall for one in columns.T]
+        return vectors[:, values < -noise][:, torch.stack(falls)] if falls else columns
 
     def _eigenvalue_tolerance(self, gap: float) -> float:
         dual = self.dual
@@ -67,11 +81,12 @@ class Certificate:
         return text
 
 
-def cost_scale(objective: Objective, U: Tensor) -> float:
-    """The size of the cost's terms, ‖∇f·R‖·‖R‖, at a random factor R that is like U."""
-    R = objective.domain.random(U.shape[1], U.norm().item() or 1.0)
-    scale = (value_and_gradient(objective.cost, R)[1].norm() * R.norm()).item() / 2
-    return scale if 0 < scale < math.inf else 1.0
+def _local_scale(objective: Objective, U: Tensor) -> float:
+    """The size of the cost's terms near U: ‖U‖² times its curvature in a random direction."""
+    share = torch.finfo(U.dtype).eps ** (1 / 3)
+    nearby = U + objective.domain.noise(U.shape[1]) * (share * U.norm() / math.sqrt(U.numel()))
+    here, there = (value_and_gradient(objective.cost, one)[1] for one in (U, nearby))
+    return ((there - here).norm() * U.norm()).nan_to_num(0, 0).item() / share / 2
 
 
 def _new_directions(U: Tensor, lowest: Spectrum, negative: float) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quotorch.optim._psd.dual import Dual
-from quotorch.optim._psd.objective import Objective
+from quotorch.optim._psd.objective import Objective, value_and_gradient
 from quotorch.optim._psd.spot_checks import spot_check
 
 _PROBES = 16
@@ -25,7 +25,7 @@ class Equalities:
         is_lagging: whether the last round failed to halve it.
     """
 
-    def __init__(self, objective: Objective, U: Tensor, cost_scale: float) -> None:
+    def __init__(self, objective: Objective, U: Tensor) -> None:
         self.objective, self.domain = objective, objective.domain
         self.trace, self.violation, self.is_lagging = U.square().sum().item() or 1.0, math.inf, False
         length = math.sqrt(self.trace / self.domain.n)
@@ -38,7 +38,7 @@ class Equalities:
         sizes = (probes - probes.mean(0)).square().mean(0).sqrt()
         self.sizes = sizes.where(sizes > 0, probes[0].abs()).where(probes.any(0), 1.0)
         objective.multipliers = torch.zeros_like(sizes)
-        objective.weights = 3 * cost_scale / self.domain.n / self.sizes.square()
+        objective.weights = 3 * _cost_scale(objective, U) / self.domain.n / self.sizes.square()
 
     def spot_check(self, A: Tensor, B: Tensor) -> None:
         shares = torch.from_numpy(self.domain.generator.standard_normal(len(self.sizes))).to(A) / self.sizes
@@ -65,3 +65,10 @@ class Equalities:
         if not (room := dual.bound(0.0, trace)) > 0:
             return False
         return dual.bound(dual.lowest(1, wanted=-room / trace / 2, negative=-math.inf).bound, trace) > 0
+
+
+def _cost_scale(objective: Objective, U: Tensor) -> float:
+    """The size of the cost's terms, ‖∇f·R‖·‖R‖, at a random factor R that is like U."""
+    R = objective.domain.random(U.shape[1], U.norm().item() or 1.0)
+    scale = (value_and_gradient(objective.cost, R)[1].norm() * R.norm()).item() / 2
+    return scale if 0 < scale < math.inf else 1.0

@@ -55,7 +55,7 @@ def minimize_psd(
         max_rank: The most columns that L may have.
         max_iterations: The most steps to take, in all rounds together.
         start: A factor to start from, such as an earlier result's. It is not changed.
-        dtype: That of L: float64 or float32.
+        dtype: That of L: float64 or float32. float32 needs a `gap` of about 1e-3.
         device: That of L. By default, that of `start`, or else torch's default.
         callback: A function that is given the result so far after each round, and once more after Ctrl-C. It
             returns True to stop.

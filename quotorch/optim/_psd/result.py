@@ -10,7 +10,7 @@ REASONS = {
     "interrupted": "Not certified: the search was interrupted.",
     "iterations": "Not certified: the limit on iterations was reached. Raise max_iterations, or the gap.",
     "rank": "Not certified: the optimum needs more columns. Raise max_rank, or the gap.",
-    "precision": "Not certified: rounding hides any progress. Raise the gap, scale the data, or use float64.",
+    "precision": "Not certified: rounding hides any progress. Raise the gap, or scale the rows of X alike.",
     "stalled": "Not certified: no step lowers the cost. It may have a kink: smooth it, or raise the gap.",
     "unbounded": "Unbounded: the cost falls for as long as X grows. Check its sign, or add a constraint.",
     "infeasible": "Infeasible: no positive semidefinite matrix meets all the constraints.",

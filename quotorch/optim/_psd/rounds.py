@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from quotorch.optim._psd.certificate import Certificate, cost_scale
+from quotorch.optim._psd.certificate import Certificate
 from quotorch.optim._psd.columns import principal_columns, with_new_columns, without_idle_columns
 from quotorch.optim._psd.equalities import Equalities
 from quotorch.optim._psd.objective import Objective
@@ -27,7 +27,7 @@ class Rounds:
         self.bound, self.least_excess = -math.inf, math.inf
         self.certificate: Certificate | None = None
         has_equalities = len(objective.equalities(U)) > 0
-        self.equalities = Equalities(objective, U, cost_scale(objective, U)) if has_equalities else None
+        self.equalities = Equalities(objective, U) if has_equalities else None
         self.spot_check()
 
     def spot_check(self) -> None:

@@ -29,7 +29,8 @@ def spot_check(function: Function, A: Tensor, B: Tensor, domain: Domain, *, name
         if not abs(difference := function(same).item() - first) <= rounding:
             raise ValueError(
                 f"{name} must be a function of LLᵀ alone, but changes by {difference:.3g} when {change}. Sum "
-                "over L's columns and take no mean over them, and use nothing random"
+                "over L's columns and take no mean over them, and use nothing random. For a term like X⁻¹, "
+                "give a `start` with n columns"
             )
     excess = function(torch.cat([A, B], 1) / math.sqrt(2)).item() - (first + second) / 2
     if name == "equalities" and not abs(excess) <= rounding:

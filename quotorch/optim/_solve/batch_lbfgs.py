@@ -97,7 +97,7 @@ class Searches:
         is_steep = last < _FLATNESS * first
         is_good = (first < 0) & ~is_steep & (fell | (is_level & (last <= -_FLATNESS * first)))
         is_good |= (first < 0) & fell & is_last
-        is_short = is_level & is_steep
+        is_short = is_steep & (fell | (is_level & (rise >= -noise)))  # a far smaller fall is too long a step
         has_failed = ~is_good & (~(first < 0) | (is_short & is_last) | is_over)
 
         secant = (first / (first - last)).where(last > first, torch.inf)  # where the slope would reach zero

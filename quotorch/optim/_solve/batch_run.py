@@ -5,6 +5,7 @@ a minimum, and any that is not goes on.
 """
 
 from functools import reduce
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -171,7 +172,8 @@ class BatchRun:
     def _try_newton(self, which: Tensor) -> tuple[Tensor, Tensor]:
         """Which problems Newton's step shows to be stationary, and where it leads the others."""
         at, share = self.at, self.movements.share
-        far, least = max(_FAR, 30 * share), share * self.movements.largest.amax(1, keepdim=True)
+        sizes = compress(self.movements.largest.split(1, 1), (chart.has_units for chart in at.charts))
+        far, least = max(_FAR, 30 * share), share * reduce(torch.maximum, sizes, torch.zeros_like(at.value))
         u, fall = newton_step(at, which, least)
         is_near = norms(u) <= far * torch.maximum(size_along(at, u), least)
         is_near |= fall <= 100 * at.problem.eps * at.value.abs()

@@ -72,7 +72,7 @@ def newton_step(at: Iterates, which: Tensor, least_size: Tensor) -> tuple[Tensor
     goal = at.gradient_rounding.clamp_min(100 * at.problem.eps)
     found = solve(at, -at.differential, which, goal, 25, shift)
     curves_down = found.lowest < -torch.maximum(3 * shift, found.rounding)  # then the model has no minimum
-    u = at.scaled(found.lowest_direction, 1.0).where(curves_down, found.u)
+    u = at.scaled(found.lowest_direction, 1.0).where(curves_down | (norms(found.u) == 0), found.u)
     slope = at.slope(u)
     return u * -slope.sign(), slope.abs() / 2
 

@@ -29,10 +29,11 @@ class Chart:
 
     Attributes:
         preconditions: False if the metric is the dot product.
+        has_units: False if a step is relative to the point, and so can't be compared with a point's size.
         differential: The gradient as a covector, without its part that is zero on every tangent vector.
     """
 
-    preconditions = False
+    preconditions, has_units = False, True
 
     def __init__(self, step: Any, x: Tensor, euclidean: Tensor, previous: Any) -> None:
         self.step, self.x, self.euclidean = step, x, euclidean
@@ -125,6 +126,8 @@ class WhitenedChart(Chart):
     Of all factors L, it takes the one that parallel transport makes of the previous point's. A triangular one
     would turn the axes at each step, and past steps would then mislead.
     """
+
+    has_units = False
 
     def __init__(self, step: Any, x: Tensor, euclidean: Tensor, previous: Any) -> None:
         self.root = torch.linalg.cholesky_ex(x).L

@@ -46,6 +46,7 @@ class Implicit:
     """What `differentiable=True` adds to a solve. Make it before the solver turns autograd off."""
 
     has_gradient: Tensor | bool = True  # for each problem
+    _backward: "_Backward | None" = None
 
     def __init__(self, problem: Problem, tolerance: float | None) -> None:
         self.problem, self.tolerance, self.needs_graph = problem, tolerance, torch.is_grad_enabled()
@@ -73,12 +74,22 @@ class Implicit:
         self.has_gradient = ~torch.cat(list(faults.values()), 1).any(1)
         self.problem.forget_parameters()
         del batch.cost  # or the graph would hold whatever that refers to, perhaps the solution itself
+        self._backward = _Backward(at, faults, status)
         with torch.enable_grad():
-            return _Solution.apply(_Backward(at, faults, status), weights, *at.gradients, *at.leaves)
+            return _Solution.apply(self._backward, weights, *at.gradients, *at.leaves)
+
+    def with_graph(self, values: Tensor) -> Tensor:
+        """At a minimum, the cost changes as if the point stayed (the envelope theorem)."""
+        if self._backward is None:
+            return values
+        costs, is_unsolved = self._backward.at.costs, self._backward.faults["unsolved"]
+        values = values + (costs - costs.detach()).masked_fill(is_unsolved, 0).flatten().to(values)
+        values.register_hook(self._backward.check_use_of_values)
+        return values
 
     def _faults(self, at: Recorded, which: Tensor) -> dict[str, Tensor]:
         """For each reason why a minimum may have no derivative, the problems that it holds for."""
-        probe = _solve(at, at.space.noise(seed=0), which)
+        probe = _solve(at, noise := at.space.noise(seed=0), which)
         is_regular = which & probe.is_solved
         newton = _solve(at, -at.differential, is_regular).u
         # The true minimum lies about Newton's step away. If the weakest curvature differs there, it is no
@@ -96,7 +107,7 @@ class Implicit:
             "singular": is_singular,
             "no Hessian": _has_wrong_products(at, is_checked)
             | _has_wrong_curvature(at, weak, here, is_checked),
-            "backward": ~probe.is_solved,
+            "backward": ~probe.is_solved | ~_solves(at, probe.u, noise, is_regular, margin=30),
         }
 
 
@@ -116,11 +127,13 @@ class _Backward:
         for variable, which in of_loss.vertical_slopes():
             self._refuse(which, "representative", name=variable.name)
         found = _solve(at, -of_loss.differential, is_used)
-        right = at.project_covector(at.project_covector(of_loss.differential))
-        error = norms(at.project_covector(at.hessian(found.u, is_used) + right))
-        self._refuse(is_used & ~(error <= at.problem.eps**0.25 * norms(right)), "backward")
+        self._refuse(is_used & ~_solves(at, found.u, -of_loss.differential, is_used), "backward")
         changes = [chart.ambient(u) for chart, u in zip(at.charts, space.split(found.u), strict=True)]
         return space.weights(space.join(changes))
+
+    def check_use_of_values(self, gradient: Tensor) -> None:
+        _refuse_second_derivatives()
+        self._refuse(self.faults["unsolved"] & (gradient.abs() > 0).unsqueeze(1), "unsolved")
 
     def _refuse(self, which: Tensor, fault: str, name: str = "") -> None:
         if not which.any():
@@ -146,10 +159,14 @@ class _Solution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *of_solution: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("a solution has only a first derivative: leave out `create_graph=True`")
+        _refuse_second_derivatives()
         with no_autocast(of_solution[0].device):
             return None, None, *ctx.solve(of_solution), *[None] * len(of_solution)
+
+
+def _refuse_second_derivatives() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("a solution has only a first derivative: leave out `create_graph=True`")
 
 
 def _as_batch(problem: Problem, count: int) -> Batch:
@@ -164,6 +181,13 @@ def _as_batch(problem: Problem, count: int) -> Batch:
 
 def _solve(at: Iterates, right: Tensor, which: Tensor) -> Solve:
     return solve(at, right, which, 10 * at.problem.eps, min(50 * right.shape[1], 20_000))
+
+
+def _solves(at: Iterates, u: Tensor, right: Tensor, which: Tensor, margin: float = 1) -> Tensor:
+    """By the true residual, from which that of conjugate gradients drifts."""
+    right = at.project_covector(at.project_covector(right))
+    error = norms(at.project_covector(at.hessian(u, which) - right))
+    return margin * error <= at.problem.eps**0.25 * norms(right)
 
 
 def _change_of_gradient(at: Iterates, u: Tensor, length: Tensor | float, which: Tensor) -> Tensor:

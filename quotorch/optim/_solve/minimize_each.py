@@ -42,10 +42,10 @@ def minimize_each(
         max_iterations: The most steps that a problem takes.
         memory: How many past steps each problem keeps. Each takes twice the parameters' memory in float64.
         differentiable: Put the solved parameters in the result's `solution`, with a graph, as `minimize`
-            does. The backward pass raises if the loss uses a problem that has no gradient, so mask the loss
-            by `converged`, or by `has_gradient`. A failed problem's entry of `solution` is finite and
-            arbitrary, and if the loss's gradient for it is NaN, it counts as masked. The mask covers what the
-            cost computes, and not what came before: keep NaN out of a network's inputs.
+            does. `value` gets a graph too. The backward pass raises if the loss uses a problem that has no
+            gradient, so mask the loss by `converged`, or by `has_gradient`. A failed problem's entry of
+            `solution` is finite and arbitrary, and if the loss's gradient for it is NaN, it counts as masked.
+            The mask covers what the cost computes, and not what came before: keep NaN out of a network.
 
     Returns:
         A result whose `converged`, `value`, `gradient_norm` and `iterations` are tensors of shape (k,), on
@@ -76,9 +76,10 @@ def minimize_each(
         solution = None if implicit is None else implicit.solution(run.at.points, status)
         batch.write(batch.space.split(run.at.x.where(can_start, given)))
     is_known, converged = can_start & run.at.is_finite, run.has("converged").flatten()
+    value = run.at.value.where(can_start, math.nan).flatten().to(batch.cost_dtype)
     return BatchResult(
         converged=converged,
-        value=run.at.value.where(can_start, math.nan).flatten().to(batch.cost_dtype),
+        value=value if implicit is None else implicit.with_graph(value),
         gradient_norm=run.at.gradient_norm.where(is_known, math.nan).flatten().to(batch.cost_dtype),
         iterations=run.iterations.flatten().long(),
         evaluations=batch.evaluations,

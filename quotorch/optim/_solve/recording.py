@@ -1,6 +1,7 @@
 """The graph of a cost's gradient at a solution, in a form that outlasts the solve."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,6 +13,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from quotorch.optim._solve.batch import Batch, Iterates
 from quotorch.optim._solve.start import custom_functions, nodes_of
 from quotorch.optim._solve.variables import Variable
+
+# Entrywise functions whose derivative may be infinite or NaN at a finite number.
+_WITH_POLES = re.compile(r"(Div|Pow|Log(1p|2|10)?|Xlogy|Sqrt|Rsqrt|Reciprocal|Acos|Asin|Atanh|Atan2)Backward")
 
 
 class Recorded(Iterates):
@@ -40,9 +44,10 @@ class Recorded(Iterates):
             gradients = torch.autograd.grad(
                 costs.sum(), self.leaves, create_graph=True, materialize_grads=True
             )
+            saved.avoid_poles_where_unused(costs.sum() + sum(one.sum().real for one in gradients))
         gradient = batch.space.join(batch.space.as_points([one.detach() for one in gradients]))
         super().__init__(batch, x, costs.detach().to(x), gradient.where(is_solved, 0))
-        self.gradients = gradients
+        self.costs, self.gradients = costs, gradients
 
     def hessian(self, u: Tensor, which: Tensor) -> Tensor:
         return self.hessian_for(self.leaves, u).where(which, 0)
@@ -74,6 +79,7 @@ class _SavedTensors:
 
     def __init__(self, is_solved: Tensor) -> None:
         self.is_solved, self.has_failures, self.keeps_nan = is_solved, not is_solved.all(), False
+        self.is_used: Tensor | None = None  # where the entrywise function that is running has a gradient
 
     def pack(self, saved: Tensor) -> tuple[Tensor, Tensor]:
         exact = saved.detach().clone()
@@ -81,6 +87,8 @@ class _SavedTensors:
         return exact, self._made_finite(exact) if self.has_failures and may_spoil else exact
 
     def unpack(self, packed: tuple[Tensor, Tensor]) -> Tensor:
+        if self.is_used is not None:
+            return packed[0].where(self.is_used.sum_to_size(packed[0].shape) > 0, 0.5)
         return packed[0] if self.keeps_nan else packed[1]
 
     def keep_nan_for_readers(self, costs: Tensor) -> None:
@@ -89,6 +97,13 @@ class _SavedTensors:
             if node.name().startswith(("Nan", "Fmax", "Fmin")):
                 node.register_prehook(lambda *_: setattr(self, "keeps_nan", True))
                 node.register_hook(lambda *_: setattr(self, "keeps_nan", False))
+
+    def avoid_poles_where_unused(self, output: Tensor) -> None:
+        """A gradient of zero would become 0/0 there."""
+        for node in nodes_of(output) if self.has_failures else ():
+            if _WITH_POLES.match(node.name()):
+                node.register_prehook(lambda g: setattr(self, "is_used", None if g[0] is None else g[0] != 0))
+                node.register_hook(lambda *_: setattr(self, "is_used", None))
 
     def _made_finite(self, saved: Tensor) -> Tensor:
         is_bad, is_solved = saved.isnan(), self.is_solved.to(saved.device)

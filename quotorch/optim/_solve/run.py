@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import compress
 from typing import Protocol
 
 import torch
@@ -118,7 +119,8 @@ class Run:
             lower = lower_neighbour(at)
         if lower is not None:
             return self._restart(lower)
-        far, least = max(_FAR, 30 * share), share * max(self.movement.largest)
+        sizes = compress(self.movement.largest, (chart.has_units for chart in at.charts))
+        far, least = max(_FAR, 30 * share), share * max(sizes, default=0.0)
         is_rounding = is_stuck or self.problem.eps > AT_REST
         if is_flat or (
             not is_rounding
