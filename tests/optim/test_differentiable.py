@@ -77,8 +77,8 @@ def rotation(y):
         (Circle(), (4,), torch.complex128, torch.sgn),
     ],
 )
-def test_a_nearest_point_has_the_gradient_of_its_formula(solved, manifold, shape, dtype, nearest):
-    target = torch.randn(2, *shape, dtype=dtype, requires_grad=True)
+def test_a_nearest_point_has_the_gradient_of_its_formula(solved, manifold, shape, dtype, nearest, device):
+    target = torch.randn(2, *shape, dtype=dtype, device=device, requires_grad=True)
     x = geoopt.ManifoldParameter(torch.randn_like(target), manifold=manifold)
     same_gradients(solved(lambda: distances(x, target), x).solution[0], nearest(target), target)
 
@@ -303,8 +303,9 @@ def test_constraints_are_refused(kind):
         lambda w, t: w * t / (w * t).norm(dim=1, keepdim=True),
     ],
 )
-def test_a_pole_in_a_masked_problem_spoils_no_gradient(target):
-    w, t, x = (1 + torch.rand(3).double()).requires_grad_(), torch.tensor([[1.0], [0], [2]]), zeros(3, 3)
+def test_a_pole_in_a_masked_problem_spoils_no_gradient(target, device):
+    with device:
+        w, t, x = (1 + torch.rand(3).double()).requires_grad_(), torch.tensor([[1.0], [0], [2]]), zeros(3, 3)
     result = solved_each(lambda: distances(x, target(w, t)), x)
     same_gradients(result.solution[0][result.has_gradient], target(w, t[::2]), w)
 

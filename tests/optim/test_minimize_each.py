@@ -82,8 +82,11 @@ def unit(y):
         (CircleInNumPy(), (4,), torch.complex128, torch.sgn),
     ],
 )
-def test_nearest_points_are_found_beside_a_plain_parameter(manifold, shape, dtype, nearest):
-    (start, target), shift, goal = torch.randn(2, 6, *shape, dtype=dtype), zeros(6), randn(6)
+def test_nearest_points_are_found_beside_a_plain_parameter(manifold, shape, dtype, nearest, device):
+    if isinstance(manifold, CircleInNumPy) and device.type != "cpu":
+        pytest.skip("NumPy has no GPU")
+    start, target = torch.randn(2, 6, *shape, dtype=dtype, device=device)
+    shift, goal = torch.zeros(6).to(target.real).requires_grad_(), randn(6).to(device)
     x = geoopt.ManifoldParameter(start, manifold=manifold)
     assert minimize_each(lambda: distances(x, target) + (shift - goal).cosh(), [x, shift]).converged.all()
     close(x, nearest(target), 1e-6)
@@ -93,14 +96,15 @@ def test_nearest_points_are_found_beside_a_plain_parameter(manifold, shape, dtyp
 @pytest.mark.parametrize(
     "manifold", [*(Quotient(metric=name) for name in METRICS), FixedRank(rows=8)], ids=str
 )
-def test_low_rank_matrices_of_every_scale_are_completed(manifold):
+def test_low_rank_matrices_of_every_scale_are_completed(manifold, device):
     is_square = isinstance(manifold, Quotient)
 
     def product(x):
         return x @ x.mT if is_square else x[:, :8] @ x[:, 8:].mT
 
     truth = product(randn(5, 14, 2)) * torch.logspace(-8, 8, 5)[:, None, None]
-    x, weights = point(manifold, 5, 14, 2), 0.2 + torch.rand(truth.shape)
+    truth, x = truth.to(device), point(manifold, 5, 14, 2, device=device)
+    weights = 0.2 + torch.rand_like(truth)
     assert minimize_each(lambda: total(weights * (product(x) - truth).square()), x).converged.all()
     assert (distances(product(x), truth) < 1e-12 * distances(truth, 0)).all()
 

@@ -68,9 +68,9 @@ def test_identity_blocks_solve_a_procrustes_problem(device):
 
 
 @pytest.mark.parametrize("units", [1e-8, 1.0, 1e8])
-def test_a_free_matrix_is_certified_without_a_bound(units):
-    values, vectors = torch.linalg.eigh(A := units * symmetric(30))
-    result = solve(nearest(A), 30)
+def test_a_free_matrix_is_certified_without_a_bound(units, device):
+    values, vectors = torch.linalg.eigh(A := units * symmetric(30).to(device))
+    result = solve(nearest(A), 30, device=device)
     assert result.certified
     assert (result.bound, result.rank) == (-math.inf, (values > 0).sum())
     assert "no strict bound" in result.reason

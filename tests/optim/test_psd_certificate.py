@@ -36,12 +36,12 @@ def planted(seed, *, rank=4, cluster=1.0):
 
 def solve_and_check(C, optimum, *, gap=1e-6, dtype=torch.float64, **options):
     """Every round's result must be sound, by the optimum and by a dense eigensolver in float64."""
-    seen, data = [], C.to(dtype)
+    seen, data = [], C.to(options.get("device"), dtype)
     qt.optim.minimize_psd(
         lambda L: (L * (data @ L)).sum(), N, diagonal=1, gap=gap, dtype=dtype, callback=seen.append, **options
     )
     for result in seen:
-        L = torch.nn.functional.normalize(result.factor.double())
+        L = torch.nn.functional.normalize(result.factor.double().cpu())
         multipliers = (L * (C @ L)).sum(1)
         assert result.bound <= optimum
         if result.certified:
@@ -53,8 +53,8 @@ def solve_and_check(C, optimum, *, gap=1e-6, dtype=torch.float64, **options):
 
 @settings(max_examples=4)
 @given(seed=seeds, cluster=st.sampled_from([1.0, 1e-3, 1e-9]))
-def test_with_clustered_eigenvalues(eigensolver, seed, cluster):
-    result = solve_and_check(*planted(seed, cluster=cluster), gap=1e-5)
+def test_with_clustered_eigenvalues(eigensolver, device, seed, cluster):
+    result = solve_and_check(*planted(seed, cluster=cluster), gap=1e-5, device=device)
     assert result.certified
 
 
@@ -72,9 +72,9 @@ def test_at_a_local_minimum_of_too_low_a_rank(eigensolver, seed, max_rank):
 
 @settings(max_examples=3)
 @given(seed=seeds)
-def test_in_float32(eigensolver, seed):
-    assert solve_and_check(*planted(seed), gap=1e-3, dtype=torch.float32).certified
-    assert solve_and_check(*planted(seed), gap=1e-7, dtype=torch.float32).status == "precision"
+def test_in_float32(eigensolver, device, seed):
+    assert solve_and_check(*planted(seed), gap=1e-3, dtype=torch.float32, device=device).certified
+    assert solve_and_check(*planted(seed), gap=1e-7, dtype=torch.float32, device=device).status == "precision"
 
 
 @settings(max_examples=4)

@@ -20,7 +20,7 @@ def random_start(objective: Objective, max_rank: int) -> Tensor:
     """
     domain = objective.domain
     at_zero = objective.equalities(domain.like.new_zeros(domain.n, 1))
-    spare = min(max(round(1.5 * domain.groups ** (1 / 3)), 7), 31) + math.isqrt(2 * len(at_zero))
+    spare = max(round(1.5 * domain.groups ** (1 / 3)), 7) + math.isqrt(2 * len(at_zero))
     U = domain.random(min(domain.block + spare, max_rank), 1.0)
     if domain.trace is None and at_zero.any() and len(h := objective.equalities(U)) == len(at_zero):
         U = U * (at_zero.norm() / ((h - at_zero).norm().item() or 1.0)).sqrt()  # they tell X's units
