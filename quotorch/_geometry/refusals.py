@@ -31,7 +31,7 @@ def check_step(optimizer: Optimizer, weights: list[Any]) -> None:
         check_copies(optimizer)
     is_first = not optimizer.state
     for weight in weights:
-        if "loaded_off" in vars(weight.manifold) and weight.grad is not None and _has_a_rate(optimizer):
+        if "loaded_off" in vars(weight.manifold) and weight.grad is not None:
             _refuse_if_far(weight)
         if is_first:
             _refuse_trained_curvature(optimizer, weight)
@@ -101,10 +101,6 @@ def check_copies(optimizer: Optimizer) -> None:
             f"{given[0]} was replaced in the optimizer by a copy without its manifold, as DeepSpeed's ZeRO "
             "and other master weights do, so its constraint would be lost: use DDP or FSDP2"
         )
-
-
-def _has_a_rate(optimizer: Optimizer) -> bool:
-    return any(group.get("lr", 1) != 0 for group in optimizer.param_groups)
 
 
 def _held_by(optimizer: Optimizer) -> Iterator[Tensor]:

@@ -128,6 +128,8 @@ def rotated_parts(layer: nn.Module, parts: dict[str, Tensor]) -> dict[str, Tenso
 def fold_rotation(layer: nn.Module) -> None:
     """Turn a rotated layer, whose manifolds are gone already, into the stock layer that it was."""
     parts = parameter_dict(layer)
+    if "weight" not in parts or (getattr(layer, "bias", None) is not None and "bias" not in parts):
+        raise ValueError("a rotated layer is pruned or parametrized: remove that first, as torch's docs say")
     trains = parts["rotation"].requires_grad
     for name, value in rotated_parts(layer, parts).items():
         parts[name] = nn.Parameter(value, trains if name == "weight" else parts[name].requires_grad)

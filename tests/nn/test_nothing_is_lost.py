@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn, optim
+from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import quotorch as qt
@@ -30,8 +31,10 @@ def test_a_checkpoint_far_off_the_manifold_loads_whole_and_is_not_trained(kind):
     state = copy.deepcopy(train(model, optimizer).state_dict()) | {"5.weight": torch.randn(8, 10)}
     with pytest.warns(UserWarning, match=r"checkpoint's 5\.weight is not on .*Stiefel"):
         model.load_state_dict(state)
-    with pytest.raises(ValueError, match=r"StiefelLinear was loaded far off.*constrain.*release"):
-        train(model, optimizer)
+    for rate in (0.0, 1e-3):  # a warm-up starts at zero
+        optimizer.param_groups[0]["lr"] = rate
+        with pytest.raises(ValueError, match=r"StiefelLinear was loaded far off.*constrain.*release"):
+            train(model, optimizer, steps=1)
     torch.testing.assert_close(dict(model.state_dict()), dict(state), rtol=0, atol=0)
     qt.nn.constrain(model[5], Stiefel())
     assert model_drift(train(model, optimizer)) < 2e-6
@@ -164,3 +167,12 @@ def test_the_state_follows_a_model_that_is_converted(kind):
         )
         train(train(one, optimizer).to(dtype), optimizer)
     same_weights(twins[0].float(), twins[1], 1e-4)
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_a_pruned_layer_is_not_released_without_its_rotation(name):
+    layer = qt.nn.rotate(nn.Linear(4, 6))
+    with torch.no_grad():
+        prune.l1_unstructured(layer, name, 0.3)
+    with pytest.raises(ValueError, match="pruned or parametrized"):
+        qt.nn.release(layer)

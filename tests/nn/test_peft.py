@@ -178,9 +178,20 @@ def test_an_adapter_on_a_scaled_layer_keeps_the_outputs_or_is_refused(kind):
         close(outputs(peft.get_peft_model(with_our_layers(), config)), outputs(with_our_layers()), 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("targets", "options"),
+    [(["pooler.dense"], {"use_dora": True}), ([], {"target_parameters": ["pooler.dense.weight"]})],
+)
+def test_a_lora_that_depends_on_the_stored_weight_is_refused(targets, options):
+    with pytest.raises(ValueError, match="may skip the scale"):
+        adapted(with_our_layers(), targets, **options)
+
+
 def test_release_refuses_to_fold_a_scale_under_dora():
+    model = adapted(tiny("bert"), ["pooler.dense"], use_dora=True)
+    model.bert.pooler.dense.base_layer = with_our_layers().bert.pooler.dense
     with pytest.raises(ValueError, match="DoRA"):
-        qt.nn.release(adapted(with_our_layers(), ["pooler.dense"], use_dora=True))
+        qt.nn.release(model)
 
 
 def test_a_wrapped_method_takes_its_keywords():

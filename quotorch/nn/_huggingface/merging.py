@@ -33,17 +33,24 @@ def inject_adapter(
     start = getattr(config, "init_lora_weights", None)
     rewrites = isinstance(start, str) and start.lower() not in _LEAVE_THE_WEIGHT
     kind = getattr(config.peft_type, "value", config.peft_type)
-    for name, layer in model.named_modules() if rewrites or kind not in _CALL_THEIR_BASE else ():
+    parameters = tuple(f".{one}" for one in getattr(config, "target_parameters", None) or ())
+    # DoRA and a LoRA on a parameter depend on the weight as it is stored, and saving folds the parts into it.
+    reads = kind not in _CALL_THEIR_BASE or getattr(config, "use_dora", False)
+    for path, layer in model.named_modules() if rewrites or reads or parameters else ():
+        name = path.replace(".base_layer", "")
         is_at_risk = is_foldable(layer) or (rewrites and has_manifold(parameter_dict(layer).get("weight")))
-        if is_at_risk and _is_target(tuner, model, config, name.replace(".base_layer", ""), layer):
+        if is_at_risk and (
+            f".{name}.weight".endswith(parameters)
+            or ((rewrites or reads) and _is_target(tuner, model, config, name, layer))
+        ):
             harm = (
                 f"init_lora_weights={start!r} rewrites the constrained weight"
                 if rewrites
-                else f"{kind} may skip the scale or rotation"
+                else f"this kind of {kind} adapter may skip the scale or rotation"
             )
             raise ValueError(
-                f"{harm} of {name}: add the adapter to `quotorch.nn.release(model)`, or use LoRA with its "
-                "default start"
+                f"{harm} of {name}: add the adapter to `quotorch.nn.release(model)`, or use plain LoRA "
+                "with its default start"
             )
     return original(tuner, model, adapter_name, *more, **options)
 
