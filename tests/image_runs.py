@@ -15,14 +15,16 @@ FROZEN = ["--backbone", "test_resnet.r160_in1k", "--image-size", 32, "--dim", 8,
 
 @pytest.fixture(autouse=True, scope="module")
 def _no_downloads():
-    def refuse(*_):
-        raise AssertionError("something used the network")
+    def connect_locally(self, address, connect=socket.socket.connect):
+        """A loader's workers, which a GPU has by default, hand tensors over through a socket file."""
+        assert self.family not in (socket.AF_INET, socket.AF_INET6), "something used the network"
+        connect(self, address)
 
     create, get = timm.create_model, torchvision.models.get_model
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timm, "create_model", lambda name, pretrained=False, **more: create(name, **more))
         patch.setattr(torchvision.models, "get_model", lambda name, weights, **more: get(name, **more))
-        patch.setattr(socket.socket, "connect", refuse)
+        patch.setattr(socket.socket, "connect", connect_locally)
         yield
 
 
@@ -34,7 +36,7 @@ def images(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    report_of("train", images, "--out", folder, *FROZEN, "--mirror")
+    report_of("train", images, "--out", folder, *FROZEN, "--mirror", "--precision", "float32")
     return folder
 
 

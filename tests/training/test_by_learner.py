@@ -144,17 +144,19 @@ def test_a_table_of_measurements_keeps_its_distances_at_length_one(features, opt
 @pytest.mark.parametrize("options", [[], ["--epochs", 2]], ids=str)
 def test_groups_stay_on_one_side_and_are_remembered(features, options):
     x, y, speakers = spoken(0)
-    pd.DataFrame(x[:, :12]).add_prefix("f").assign(label=y, speaker=speakers).to_csv("said.csv", index=False)
+    pd.DataFrame(x).add_prefix("f").assign(label=y, speaker=speakers).to_csv("said.csv", index=False)
     summary = report_of("train", "said.csv", "--out", "run", "--group-column", "speaker", *options)
-    assert (summary["features"], summary["validation"]["samples"]) == (12, 120)
+    assert (summary["features"], summary["validation"]["samples"]) == (12, 300)
     assert summary["scores"]["trained"]["recall"]["1"] < 0.8
-    x = spoken(1)[0][:, :12]
+    x = spoken(1)[0]
     np.savez("new.npz", features=x, labels=y, speaker=speakers)
     distances = cdist(*[qt.load("run").embed(x)] * 2) + 1e9 * (speakers[:, None] == speakers)
     result = report_of("evaluate", "run", "new.npz", "--no-clustering")
     assert result["recall"]["1"] == pytest.approx(np.mean(y[distances.argmin(1)] == y))
     np.savez("old.npz", features=x, labels=y)
     assert "none in the gallery" in refusal("evaluate", "run", "new.npz", "--gallery", "old.npz")
+    with pytest.warns(UserWarning, match="no column 'speaker'"):
+        qt.search.evaluate("run", "old.npz", clustering=False)
     assert "no column 'who'" in refusal("train", "said.csv", "--out", "other", "--group-column", "who")
 
 

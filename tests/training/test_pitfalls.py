@@ -136,7 +136,10 @@ def test_a_plain_tensor_of_weights_is_refused_and_a_hidden_memory_is_warned_of(f
     proxies, memory = torch.randn(30, 8, requires_grad=True), losses.CrossBatchMemory(losses.NCALoss(), 8)
     with pytest.raises(ValueError, match=r"shape \(30, 8\) that would never be trained"):
         qt.train(
-            features, "run", loss=lambda x, y: torch.nn.functional.cross_entropy(x @ proxies.T, y), **BRIEF
+            features,
+            "run",
+            loss=lambda x, y: torch.nn.functional.cross_entropy(x @ proxies.T.to(x), y),
+            **BRIEF,
         )
     with pytest.warns(
         UserWarning, match="CrossBatchMemory, whose memory"

@@ -83,7 +83,7 @@ def test_a_loss_with_parameters_trains_them(features):
     loss = ArcFaceLoss(num_classes=30, embedding_size=8)
     before = loss.W.detach().clone()
     qt.train(features, "run", loss=loss, **QUICK)
-    assert not torch.equal(loss.W, before)
+    assert not torch.equal(loss.W.cpu(), before)
 
 
 def test_a_class_of_one_is_named_and_changes_nothing(features):
