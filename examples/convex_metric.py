@@ -27,5 +27,5 @@ assert result.rank < 32
 learner = qt.MetricLearner().fit(train.numpy(), labels.numpy())
 maps = {"raw": lambda x: x, "convex": lambda x: x @ result.factor.numpy(), "MetricLearner": learner.transform}
 for name, embed in maps.items():
-    nearest = KNeighborsClassifier(1).fit(embed(train.numpy()), labels)
-    print(f"{name}: a 1-NN error of {1 - nearest.score(embed(test.numpy()), truth):.1%}")
+    nearest = KNeighborsClassifier(1).fit(embed(train.numpy()), labels.numpy())
+    print(f"{name}: a 1-NN error of {1 - nearest.score(embed(test.numpy()), truth.numpy()):.1%}")

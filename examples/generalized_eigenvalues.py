@@ -23,6 +23,6 @@ assert torch.allclose(values, torch.from_numpy(scipy.linalg.eigvalsh(stiffness, 
 
 figure = Figure(figsize=(4.5, 3), layout="constrained")
 axes = figure.subplots(subplot_kw={"xlabel": "place on the string", "ylabel": "displacement"})
-axes.plot(places, X.detach() @ turn, label=[f"λ = {value:.2f}" for value in values])
+axes.plot(places, (X.detach() @ turn).numpy(), label=[f"λ = {value:.2f}" for value in values])
 axes.legend(frameon=False)
 figure.savefig("generalized_eigenvalues.png")

@@ -47,7 +47,8 @@ def first_of(keys: Tensor) -> Tensor:
 
 def joined(count: int, links: Tensor) -> Tensor:
     """For each of `count` rows, the first one that the (m, 2) `links` lead to."""
-    graph = coo_array((np.ones(len(links), bool), tuple(links.T.numpy())), shape=(count, count))
+    ends = tuple(links.T.int().numpy())  # SciPy 1.11 misreads 64-bit indices
+    graph = coo_array((np.ones(len(links), bool), ends), shape=(count, count))
     return first_of(torch.from_numpy(connected_components(graph, directed=False)[1]))
 
 
