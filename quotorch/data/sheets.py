@@ -15,7 +15,7 @@ from quotorch.data.columns import LABEL_HEADERS, PATH_HEADERS, TEXT_HEADERS, Hea
 from quotorch.data.samples import is_image_name
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
-_SPARK_VECTOR = ["type", "size", "indices", "values"]
+_SPARK_VECTOR = {"type", "size", "indices", "values"}
 _TITLE_ROWS = 10  # at most so many rows stand above the header
 
 
@@ -176,7 +176,7 @@ class _Parquet:
                 known = {place: column.dictionary[place].as_py() for place in set(places) - {None}}
                 return [known.get(place) for place in places]
             values = column.to_pylist()
-            if isinstance(column, pyarrow.StructArray) and [one.name for one in column.type] == _SPARK_VECTOR:
+            if isinstance(column, pyarrow.StructArray) and {one.name for one in column.type} == _SPARK_VECTOR:
                 return [vector and _dense(vector) for vector in values]
         except (OverflowError, ValueError, TypeError, IndexError, KeyError) as error:
             raise UserError(f"the column {name!r} of {self._path} can't be read: {error}") from error
