@@ -37,6 +37,6 @@ nav:
   - Solve a problem: [solving.md, semidefinite.md, batches.md, gallery.md, migrating.md]
   - Constrain a model: [models.md, choosing.md, hugging-face.md, compatibility.md, quantization.md]
   - Search better: [learner.md, pairs.md, training.md, data.md, searching.md, service.md, losses.md]
-  - The geometry: geometry.md
+  - The geometry: [geometry.md]
   - Extending: [own-manifold.md, verification.md, contributing.md]
   - Appendix: [results.md, benchmarks.md, demos.md, two-stream.md, few-shot.md, graph-consistency.md, changelog.md]

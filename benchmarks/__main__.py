@@ -13,10 +13,8 @@ from benchmarks import (
     small_problems,
     solvers,
     steps,
-    timing,
     waiting,
 )
-from benchmarks.chart import save_chart
 
 SUITES = {
     suite.__name__: suite
@@ -42,15 +40,12 @@ SUITES = {
 @click.command()
 @click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)))
 @click.option("--device", default="cpu", show_default=True)
-@click.option("--chart", type=click.Path(dir_okay=False), help="Draw the peers' times into this file.")
-def main(suites, device, chart):
+def main(suites, device):
     print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads\n")
     print("| work | by | ms | time against the first row |\n|---|---|--:|--:|")
     for name in suites or SUITES:
         torch.manual_seed(0)
         SUITES[name](device)
-    if chart:
-        save_chart(timing.MEASURED, chart)
 
 
 main()

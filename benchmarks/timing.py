@@ -8,8 +8,6 @@ import time
 import threadpoolctl
 import torch
 
-MEASURED = []
-
 
 @contextlib.contextmanager
 def one_thread():
@@ -50,7 +48,6 @@ def _wait_for_device():
 
 def print_rows(work, times, *, longest=None):
     """An infinite time is that of a contender which was stopped after ``longest`` seconds."""
-    MEASURED.append((work, times))
     first = next(iter(times))
     for name, seconds in times.items():
         over, seconds = ("over ", longest) if seconds == math.inf else ("", seconds)

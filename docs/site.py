@@ -25,7 +25,7 @@ def _top_page(name):
 
 
 def _commands():
-    parts = ["# Commands"]
+    parts = ["# Commands", "`quotorch --version` prints the version."]
     for name, command in main.commands.items():
         context = click.Context(command, info_name=f"quotorch {name}", terminal_width=100)
         parts += [f"## {name}", f"```text\n{command.get_help(context)}\n```"]

@@ -81,7 +81,7 @@ class Riemannian(ManifoldAware, PartialOptimizer):
             with torch.enable_grad():
                 loss = closure()
         is_compiling, groups = torch.compiler.is_compiling(), self.param_groups
-        any_plain, moving = is_compiling, []
+        any_plain, moving = False, []
         for group in groups:
             constrained = list(filter(has_manifold, group["params"]))
             any_plain = any_plain or len(constrained) < len(group["params"])
@@ -89,8 +89,14 @@ class Riemannian(ManifoldAware, PartialOptimizer):
         with torch.set_grad_enabled(False):
             if not is_compiling:
                 self._prepare(moving[0] if len(moving) == 1 else list(chain(*moving)))
-            if any_plain:
+            if is_compiling:
                 self._torch_step()
+            elif any_plain:
+                self._is_prepared = True
+                try:
+                    self._torch_step()
+                finally:
+                    self._is_prepared = False
             for index, parameters in enumerate(moving):
                 if len(parameters) > 1 and not is_compiling:
                     self._move_in_stacks([one for one in parameters if one.grad is not None], index)
@@ -130,7 +136,8 @@ class Riemannian(ManifoldAware, PartialOptimizer):
             for parameter in filter(has_manifold, one["params"]):
                 if parameter.grad is not None:
                     self.state.setdefault(parameter, {})
-        if torch.compiler.is_compiling():  # a graph can't read values, so the start is checked here too
+        # A graph can't read values, so the start is checked here too. torch 2.11's `is_compiling` is false.
+        if not self.__dict__.get("_is_prepared"):
             check_step(
                 self, [one for each in self.param_groups for one in each["params"] if has_manifold(one)]
             )
