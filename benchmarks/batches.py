@@ -4,7 +4,7 @@ import geoopt
 import torch
 
 import quotorch as qt
-from benchmarks.timing import median_seconds, one_thread, print_rows
+from benchmarks.timing import one_thread, print_rows, seconds_of
 
 _RATE = 0.08  # of the unrolled steps: the best of 0.02, 0.04, 0.08, 0.12 and 0.16 for 100 of them
 
@@ -40,7 +40,9 @@ def batches(device):
         "a loop over minimize, on the CPU": lambda: [_solve(qt.optim.minimize, *one) for one in on_cpu],
     }
     with one_thread():
-        print_rows("1,000 eigenproblems of 10×10", median_seconds(contenders, rounds=1))
+        print_rows(
+            "1,000 eigenproblems of 10×10", {name: seconds_of(call, 1) for name, call in contenders.items()}
+        )
 
 
 def rotation_layer(unrolled, scenes, matches, rate=_RATE):

@@ -15,6 +15,7 @@ import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -25,7 +26,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import quotorch as qt
-from benchmarks.timing import median_seconds, one_thread, print_rows
+from benchmarks.timing import one_thread, print_rows, seconds_of
 
 warnings.filterwarnings("ignore", "Sparse")
 
@@ -128,19 +129,17 @@ def large_row(nodes):
 def semidefinite(device):
     """The suite for any device: max-cut on a random graph, there and on the CPU."""
 
-    def on(place, nodes):
-        laplacian = random_laplacian(nodes)
-        C = as_csr(laplacian.row, laplacian.col, laplacian.data, nodes).to(place)
+    def solve(place, nodes):
+        i, j = torch.from_numpy(np.random.default_rng(0).integers(nodes, size=(2, 3 * nodes))).to(place)
+        problem = {"cost": lambda L: -(L[i] - L[j]).square().sum() / 4, "n": nodes, "diagonal": 1}
+        assert qt.optim.minimize_psd(**problem, gap=1e-3, device=place).certified
 
-        def solve():
-            problem = {"cost": lambda L: -(L * (C @ L)).sum(), "n": nodes, "diagonal": 1}
-            assert qt.optim.minimize_psd(**problem, gap=1e-3, device=place).certified
-
-        return solve
-
-    for nodes in (1000, 20_000):
-        contenders = {f"minimize_psd on {place}": on(place, nodes) for place in (device, "cpu")}
-        print_rows(f"max-cut of {nodes:,} nodes to 1e-3", median_seconds(contenders, rounds=1))
+    solve(device, 100)  # to warm up
+    for nodes in (1000, 10_000):
+        times = {
+            f"minimize_psd on {one}": seconds_of(partial(solve, one, nodes), 1) for one in (device, "cpu")
+        }
+        print_rows(f"max-cut of {nodes:,} nodes to 1e-3", times)
 
 
 @click.group()

@@ -1,4 +1,4 @@
-"""Riemannian optimization for metric learning, on PyTorch and geoopt."""
+"""Riemannian optimization and metric learning, on PyTorch and geoopt."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from quotorch.runs.folder import load
     from quotorch.training.job import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "MetricLearner",
     "evaluation",
