@@ -11,6 +11,7 @@ from tests.data_sets import report_of, write_images
 
 CLASSES = ["<img src=x onerror=alert(1)>", "$\\frac{$ {{ 7*7 }}", "bée 蜂", "dog"]
 FROZEN = ["--backbone", "test_resnet.r160_in1k", "--image-size", 32, "--dim", 8, "--epochs", 3]
+FROZEN += ["--precision", "float32"]  # as `qt.load` computes, and not a GPU by default
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -36,7 +37,7 @@ def images(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    report_of("train", images, "--out", folder, *FROZEN, "--mirror", "--precision", "float32")
+    report_of("train", images, "--out", folder, *FROZEN, "--mirror")
     return folder
 
 
