@@ -177,7 +177,7 @@ class _Task:
     ) -> None:
         if (gallery is None) != (gallery_labels is None):
             raise ValueError("give both gallery and gallery_labels, or neither")
-        self.classes, codes = encode_labels(labels, *([] if gallery_labels is None else [gallery_labels]))
+        _, codes = encode_labels(labels, *([] if gallery_labels is None else [gallery_labels]))
         self.labels, self.gallery_labels = codes[0], codes[-1]
         self.queries = checked_embeddings(embeddings, self.labels, "embeddings")
         self.gallery, self.apart = None, apart

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from quotorch._torch.default_device import cpu_by_default
 from quotorch._torch.precision import no_autocast
-from quotorch._util.arrays import as_tensor, stacked
 from quotorch._util.checks import check_count
 from quotorch._util.imports import publish
 from quotorch._util.labels import in_numeric_order
@@ -27,6 +26,7 @@ from quotorch._util.progress import Bar
 from quotorch.evaluation._gain import gain_interval
 from quotorch.evaluation._relevance import checked_pairs
 from quotorch.evaluation._retrieval import baseline
+from quotorch.metric.inputs import FEATURE_CHECKS, as_array, finite_tensor, group_numbers
 from quotorch.metric.pair_selection import PairSearch
 from quotorch.metric.pairs import Pairs
 from quotorch.metric.projection import Projection, ProjectionLayer, Recipe
@@ -145,10 +145,10 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
             The learner itself.
         """
         with self._fitting() as device, Bar(desc="choosing", unit="trial", disable=not self.progress) as bar:
-            known = _finite_tensor(validate_data(self, _as_array(documents), **_FEATURES), "documents")
-            asked = _finite_tensor(check_array(_as_array(queries), **_FEATURES), "queries")
+            known = finite_tensor(validate_data(self, as_array(documents), **FEATURE_CHECKS), "documents")
+            asked = finite_tensor(check_array(as_array(queries), **FEATURE_CHECKS), "queries")
             rows = checked_pairs(pairs, asked.shape, known.shape)
-            validate_data(self, _as_array(queries), reset=False, skip_check_array=True)  # the columns' names
+            validate_data(self, as_array(queries), reset=False, skip_check_array=True)  # the columns' names
             for x in (known, asked):
                 self._check_magnitudes(x, None)
             matches = Pairs(asked.to(device, known.dtype), known.to(device), rows, self._seed())
@@ -177,7 +177,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
             An (n, n_components) array, in float32 for float32 or narrower features, and else in float64.
         """
         check_is_fitted(self, "components_")
-        x = _finite_tensor(validate_data(self, _as_array(X), reset=False, **_FEATURES))
+        x = finite_tensor(validate_data(self, as_array(X), reset=False, **FEATURE_CHECKS))
         with no_autocast(x.device), cpu_by_default():
             self._check_magnitudes(x, self._feature_range)
             return self._projection()(x).numpy()
@@ -249,8 +249,8 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
             yield device
 
     def _search(self, X: Any, y: Any, groups: Any, device: torch.device) -> Search:
-        X, y = validate_data(self, _as_array(X), _as_array(y), **_FEATURES)
-        x = _finite_tensor(X)
+        X, y = validate_data(self, as_array(X), as_array(y), **FEATURE_CHECKS)
+        x = finite_tensor(X)
         self._check_magnitudes(x, None)
         check_classification_targets(y := np.array(y.tolist()) if y.dtype == object else y)
         classes, places = np.unique(y, return_inverse=True)
@@ -266,7 +266,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         return Search(
             x.to(device),
             codes,
-            groups_of(x, codes, None if groups is None else _group_numbers(groups, len(x))),
+            groups_of(x, codes, None if groups is None else group_numbers(groups, len(x))),
             width=self._given_width() or min(_USUAL_WIDTH, x.shape[1]),
             unseen_classes=bool(self.unseen_classes),
             normalize=self._given_normalize(),
@@ -332,48 +332,6 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         return Projection(
             torch.tensor(self.mean_), torch.tensor(self.components_), self.settings_["normalize"]
         )
-
-
-# `_finite_tensor` checks for NaN instead, as it can name the cell.
-_FEATURES: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
-
-
-def _as_array(values: Any) -> Any:
-    """Tensors become arrays, and narrow numbers float32, which holds them in half of float64's memory."""
-    values = stacked(values)
-    if isinstance(values, Tensor):
-        values = values.detach().cpu()
-        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
-    narrow = (
-        isinstance(values, np.ndarray)
-        and values.ndim == 2
-        and values.dtype in (np.float16, np.uint8, np.int8)
-    )
-    return values.astype(np.float32) if narrow else values
-
-
-def _group_numbers(groups: Any, count: int) -> Tensor:
-    names = np.asarray(_as_array(groups), dtype=object)
-    if names.shape not in ((count,), (count, 1)):
-        raise ValueError(f"groups has shape {names.shape}: give one for each of the {count:,} rows")
-    numbers: dict[Any, int] = {}
-    for row, name in enumerate(names.flat):
-        if str(name) in ("None", "nan", "<NA>", "NaT") and not isinstance(name, str):
-            raise ValueError(f"row {row} has no group: give it one, or a name of its own")
-        numbers.setdefault(name, row)
-    return torch.tensor([numbers[name] for name in names.flat])
-
-
-def _finite_tensor(features: np.ndarray, name: str = "X") -> Tensor:
-    x = as_tensor(features)
-    broken = (~(x.amax(1).isfinite() & x.amin(1).isfinite())).nonzero()
-    if len(broken):
-        row = int(broken[0])
-        raise ValueError(
-            f"{name} has NaN or infinity in {len(broken):,} of its rows, first in row {row}, column "
-            f"{int((~x[row].isfinite()).nonzero()[0])}: remove those rows, or fill in the cells"
-        )
-    return x
 
 
 publish("quotorch", MetricLearner)

@@ -60,7 +60,7 @@ def train_by_learner(task: Task, watch: Watch) -> Outcome:
             known = Holdout("samples", part.fitted, part.scored)
     if known is not holdout or recipe != judged:  # the gap holds only for the recipe that it is measured with
         _make_head(task, search.fit(known.training, recipe, "calibrating"))
-    gap = measure_gap(task, known, task.embed)
+    gap = measure_gap(task, known)
     _make_head(task, projection)
     summary = summarize(
         task,

@@ -27,7 +27,7 @@ def train_by_steps(task: Task, run: Run, watch: Watch) -> Outcome:
         result.fair_precisions,
         kept_before_switch=result.criterion.awaits_switch(),
     )
-    embeddings, gap = task.embed(holdout.validation).cpu(), measure_gap(task, holdout, task.embed)
+    embeddings, gap = task.embed(holdout.validation).cpu(), measure_gap(task, holdout)
     if settings.refit:
         everything = torch.arange(len(task.codes))
         learners.load_state_dict(untaught)

@@ -1,10 +1,8 @@
 """Measures how much nearer to each other a model puts its training samples than new ones."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from quotorch.data.holdout import Holdout
 from quotorch.evaluation._nearest import ExactSearch
@@ -23,19 +21,19 @@ class TrainHoldoutGap:
     trained: Probes
 
 
-def measure_gap(task: Task, holdout: Holdout, embed: Callable[[Tensor], Tensor]) -> TrainHoldoutGap | None:
-    """`embed` gives the embeddings of some rows, under a model that saw only `holdout.training`."""
+def measure_gap(task: Task, holdout: Holdout) -> TrainHoldoutGap | None:
+    """Call this while the task's model has seen only `holdout.training`."""
     if holdout.kind == "nothing":
         return None
     known, codes = some_rows(task.codes, holdout.training, _MOST_REFERENCES, task.settings.seed), task.codes
-    search, new = ExactSearch(embed(known).float().cpu()), holdout.validation
+    search, new = ExactSearch(task.embed(known).float().cpu()), holdout.validation
     if holdout.kind == "classes":
-        held_out = leave_one_out(ExactSearch(embed(new).float().cpu()), codes[new])
+        held_out = leave_one_out(ExactSearch(task.embed(new).float().cpu()), codes[new])
     else:
         new = sampled(new[torch.isin(codes[new], codes[known])])
         if not len(new):
             return None
-        held_out = probe(search, codes[known], embed(new).float().cpu(), codes[new], False)
+        held_out = probe(search, codes[known], task.embed(new).float().cpu(), codes[new], False)
     return TrainHoldoutGap(holdout.kind == "classes", held_out, leave_one_out(search, codes[known]))
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from quotorch.optim._psd.objective import Objective
 from quotorch.optim._psd.result import REASONS, PSDResult
 from quotorch.optim._psd.rounds import Rounds
 from quotorch.optim._psd.start import given_start, random_start
+from quotorch.optim._solve.minimize import asks_to_stop
 
 Callback = Callable[[PSDResult], bool | None]
 
@@ -92,7 +92,7 @@ def minimize_psd(
             return _solve(rounds, callback, progress=progress, is_warm=start is not None)
         except KeyboardInterrupt as interrupt:
             interrupt.result = result = _result(rounds, "interrupted")  # type: ignore[attr-defined]
-            _asks_to_stop(callback, result)
+            asks_to_stop(callback, result)
             raise
 
 
@@ -108,16 +108,9 @@ def _solve(rounds: Rounds, callback: Callback | None, *, progress: bool, is_warm
                 f"cost={result.value:.8g}, bound={result.bound:.8g}, rank={result.rank}", False
             )
             bar.update()
-            if _asks_to_stop(callback, result) and status == "running":
+            if asks_to_stop(callback, result) and status == "running":
                 return _result(rounds, "callback")
     return result
-
-
-def _asks_to_stop(callback: Callback | None, result: PSDResult) -> bool:
-    """Only True itself does, as in `minimize`."""
-    with torch.enable_grad():
-        answer: object = callback is not None and callback(result)
-    return (answer.item() if isinstance(answer, Tensor | np.generic) and answer.ndim == 0 else answer) is True
 
 
 def _result(rounds: Rounds, status: str) -> PSDResult:

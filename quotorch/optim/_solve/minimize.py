@@ -163,10 +163,15 @@ def _report(bar: Bar | None, callback: Callable[[Iteration], bool | None] | None
     if callback is None:
         return False
     run.problem.write(run.at.points)
-    with torch.enable_grad():
-        answer: object = callback(step)
+    stops = asks_to_stop(callback, step)
     run.problem.forget_parameters()
-    # Only True itself stops the run, because a callback like `lambda step: file.write(...)` returns a count.
+    return stops
+
+
+def asks_to_stop(callback: Callable[[Any], object] | None, progress: object) -> bool:
+    """Only True itself does, because a callback like `lambda step: file.write(...)` returns a count."""
+    with torch.enable_grad():
+        answer = callback is not None and callback(progress)
     return (answer.item() if isinstance(answer, Tensor | np.generic) and answer.ndim == 0 else answer) is True
 
 
