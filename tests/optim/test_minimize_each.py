@@ -17,6 +17,11 @@ from quotorch.manifolds import (
     Stiefel,
 )
 from quotorch.optim import minimize, minimize_each
+from quotorch.optim._solve.batch import Batch
+from quotorch.optim._solve.batch_second_order import newton_step
+from quotorch.optim._solve.batch_start import first_iterates
+from quotorch.optim._solve.chart import BatchQuotientChart
+from quotorch.optim._solve.variables import variables_of
 from tests.helpers import METRICS, close
 from tests.optim.problems import point, randn
 from tests.optim.test_minimize_converged import Circle, CircleInNumPy
@@ -240,3 +245,12 @@ def test_a_far_target_on_a_curved_manifold_is_reached(dtype):
 def test_the_end_of_the_floats_is_no_minimum(solve, reduced):
     x = geoopt.ManifoldParameter(1e34 * torch.eye(2)[None], manifold=PositiveDefinite())
     assert not solve(lambda: -reduced(x.logdet()), x, max_iterations=30).converged
+
+
+def test_newtons_step_is_not_zero_where_the_shift_cancels_the_curvature():
+    x = geoopt.ManifoldParameter(torch.ones(1, 1, 1, dtype=torch.float64), manifold=PositiveDefinite())
+    batch = Batch(lambda: -total(x), variables_of(x, ambient=False), 1, BatchQuotientChart)
+    with torch.no_grad():
+        at = first_iterates(batch, x.detach().flatten(1))
+        step, fall = newton_step(at, at.is_finite, torch.zeros_like(at.value))
+    assert (step.item(), fall.item()) == (1, 0.5)

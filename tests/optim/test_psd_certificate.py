@@ -125,3 +125,11 @@ def test_a_row_in_other_units_excuses_no_error(units, seed):
 def test_a_steep_cost_is_not_taken_for_zero():
     result = qt.optim.minimize_psd(lambda L: (L @ L.T - 100 * torch.eye(20)).cosh().sum(), 20, diagonal=100)
     assert (result.certified, result.value) == (True, pytest.approx(400))
+
+
+def test_a_large_gradient_in_one_row_excuses_no_fall_in_another():
+    def cost(L):
+        return 1e8 * L[0] @ L[0] + (L[1] @ L[1] - 1).square() + 1  # 2 at zero, where S = diag(1e8, −2)
+
+    result = qt.optim.minimize_psd(cost, 2, start=torch.zeros(2, 1), max_iterations=0)
+    assert (result.value, result.certified) == (2, False)
